@@ -1,0 +1,76 @@
+"""Messages and progress, on standard error. Silent unless the `ray_caption` logger lets INFO through."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+log = logging.getLogger("ray_caption")
+console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+class Meter:
+    """Counts work, and describes how far it has come."""
+
+    def __init__(self, label: str, total: int | None, unit: str) -> None:
+        self.label, self.total, self.unit = label, total, unit
+        self.done = 0
+        self.note = ""
+        self.plain = True
+        self._first: tuple[float, int] | None = None
+        self._last_line = time.monotonic()
+
+    def update(self, done: int, note: str = "") -> None:
+        now = time.monotonic()
+        self.done, self.note = done, note
+        # Start-up would drag the rate down, so it is measured from the first result.
+        self._first = self._first or (now, done)
+        if self.plain and now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            log.info("%s %s", self.label, self.describe())
+
+    def update_of(self, done: int, total: int) -> None:
+        self.total = total
+        self.update(done)
+
+    def rate(self) -> float | None:
+        if self._first is None or self.done <= self._first[1]:
+            return None
+        return (self.done - self._first[1]) / max(time.monotonic() - self._first[0], 1e-6)
+
+    def describe(self) -> str:
+        parts = [f"{self.done:,}{f'/{self.total:,}' if self.total else ''} {self.unit}"]
+        if rate := self.rate():
+            parts.append(f"{rate:,.1f}/s")
+            if self.total:
+                parts.append(f"{timedelta(seconds=round((self.total - self.done) / rate))} left")
+        return ", ".join([*parts, self.note] if self.note else parts)
+
+    def __rich__(self) -> Table:
+        line = Table.grid(padding=(0, 1))
+        line.add_row(self.label, ProgressBar(self.total, self.done, width=24), self.describe())
+        return line
+
+
+@contextmanager
+def meter(label: str, total: int | None, unit: str = "images") -> Iterator[Meter]:
+    """One bar on a terminal; elsewhere a plain line now and then."""
+    shown = Meter(label, total, unit)
+    if console.is_terminal and log.isEnabledFor(logging.INFO):
+        shown.plain = False
+        with Live(shown, console=console, transient=True, redirect_stdout=False):
+            yield shown
+    else:
+        yield shown

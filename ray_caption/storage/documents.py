@@ -1,0 +1,57 @@
+"""Versioned JSON documents, and the fingerprints that name stored results."""
+
+import hashlib
+import json
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ValidationError
+
+from ray_caption.errors import InputError
+from ray_caption.storage import files
+
+
+def fingerprint(*parts: Any) -> str:
+    """A short hash of JSON values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def check_version(path: str, stored: object, newest: int) -> None:
+    if not isinstance(stored, int):
+        raise InputError(f"{path} has no format version, so ray-caption did not write it.")
+    if stored > newest:
+        raise InputError(f"{path} has format version {stored}; this ray-caption reads up to {newest}. Upgrade it.")
+
+
+class Document(BaseModel):
+    """A JSON file with a fixed schema and a `format_version`."""
+
+    FORMAT_VERSION: ClassVar[int] = 1
+
+    def to_bytes(self) -> bytes:
+        content = {"format_version": self.FORMAT_VERSION, **self.model_dump(mode="json")}
+        return json.dumps(content, indent=1).encode() + b"\n"
+
+    def save(self, path: str) -> None:
+        files.write_bytes(path, self.to_bytes())
+
+    @classmethod
+    def from_bytes(cls, data: bytes, path: str) -> Self:
+        try:
+            content = json.loads(data)
+            version = content.get("format_version") if isinstance(content, dict) else None
+            check_version(path, version, cls.FORMAT_VERSION)
+            return cls.model_validate(content)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(f"{path} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+        except ValueError as error:
+            raise InputError(f"{path} is damaged: {error}.") from None
+
+    @classmethod
+    def load(cls, path: str) -> Self:
+        return cls.from_bytes(files.read_bytes(path), path)
+
+    @classmethod
+    def find(cls, path: str) -> Self | None:
+        """The document, or None if it has not been written."""
+        return cls.load(path) if files.stat(path) else None

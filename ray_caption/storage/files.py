@@ -1,0 +1,125 @@
+"""One set of operations for local and `s3://` paths, which are plain strings made absolute by `resolve`."""
+
+import io
+import os
+import posixpath
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import BinaryIO, cast
+
+from ray_caption.errors import InputError
+from ray_caption.storage import local
+from ray_caption.storage.entries import FileInfo, OnUnreadable
+
+PathLike = str | os.PathLike[str]
+
+join = posixpath.join
+name = posixpath.basename
+parent = posixpath.dirname
+
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
+
+
+def is_s3(path: str) -> bool:
+    return path.startswith("s3://")
+
+
+def suffix(path: str) -> str:
+    return posixpath.splitext(path)[1].lower()
+
+
+def resolve(path: PathLike) -> str:
+    """The one spelling of a path. Links to folders are followed; a link to a file keeps its own name."""
+    text = os.fspath(path)
+    if not text:
+        raise InputError("A path is empty.")
+    if is_s3(text):
+        return text.rstrip("/")
+    if scheme := _SCHEME.match(text):
+        raise InputError(f"{scheme[0]} paths are not supported. Use a local path or s3://.")
+    text = os.path.expanduser(text)
+    if os.path.isdir(text):
+        return os.path.realpath(text)
+    folder, last = os.path.split(text.rstrip("/"))
+    return os.path.join(os.path.realpath(folder), last)
+
+
+def _system(path: str) -> ModuleType:
+    if not is_s3(path):
+        return local
+    from ray_caption.storage import s3  # boto3 is slow to import
+
+    return s3
+
+
+def stat(path: str) -> FileInfo | None:
+    """None unless the path is a file."""
+    return _system(path).stat(path)
+
+
+def is_folder(path: str) -> bool:
+    return _system(path).is_folder(path)
+
+
+def read(path: str, limit: int | None = None) -> tuple[bytes, FileInfo]:
+    """The content, and the version that it belongs to. A file over `limit` bytes raises FileTooLargeError."""
+    return _system(path).read(path, limit)
+
+
+def read_bytes(path: str) -> bytes:
+    return read(path)[0]
+
+
+def read_range(path: str, offset: int, size: int) -> bytes:
+    return _system(path).read_range(path, offset, size)
+
+
+def open_read(path: str) -> BinaryIO:
+    """A seekable file."""
+    return _system(path).open_read(path)
+
+
+def write_bytes(path: str, data: bytes) -> None:
+    """Write a file that appears whole or not at all."""
+    _system(path).publish(path, io.BytesIO(data))
+
+
+@contextmanager
+def open_write(path: str) -> Iterator[BinaryIO]:
+    """Like `write_bytes`, for content that need not fit in memory. Nothing appears if the block raises."""
+    with tempfile.TemporaryFile() as spool:
+        yield cast(BinaryIO, spool)
+        spool.seek(0)
+        _system(path).publish(path, spool)
+
+
+def list_names(folder: str) -> list[str]:
+    """The sorted names directly in a folder; none if it does not exist."""
+    return _system(folder).list_names(folder)
+
+
+def _raise(path: str, error: OSError) -> None:
+    raise error
+
+
+def walk(folder: str, on_unreadable: OnUnreadable = _raise, depth: int | None = None) -> Iterator[FileInfo]:
+    """Every file under a folder, at most `depth` folders down, lazily and in a fixed order."""
+    return _system(folder).walk(folder, on_unreadable, depth)
+
+
+def delete(path: str) -> None:
+    _system(path).delete(path)
+
+
+def delete_folder(folder: str) -> None:
+    _system(folder).delete_folder(folder)
+
+
+def delete_unfinished(folder: str) -> None:
+    """Remove what killed writes left. Only the holder of the folder's lock may call this."""
+    for entry in list_names(folder):
+        if entry.endswith(local.UNFINISHED_SUFFIX):
+            delete(join(folder, entry))

@@ -1,0 +1,114 @@
+"""The local file system. `files` describes each operation."""
+
+import os
+import secrets
+import shutil
+import stat as modes
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import BinaryIO
+
+from ray_caption.storage.entries import FileInfo, FileTooLargeError, OnUnreadable
+
+UNFINISHED_SUFFIX = ".ray-caption-tmp"
+
+
+def _info(path: str, status: os.stat_result) -> FileInfo:
+    return FileInfo(path, status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
+
+
+def stat(path: str) -> FileInfo | None:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return _info(path, status) if modes.S_ISREG(status.st_mode) else None
+
+
+def is_folder(path: str) -> bool:
+    return os.path.isdir(path)
+
+
+def read(path: str, limit: int | None) -> tuple[bytes, FileInfo]:
+    # Without O_NONBLOCK, opening a named pipe would wait for ever.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        status = os.fstat(file.fileno())
+        if not modes.S_ISREG(status.st_mode):
+            raise FileNotFoundError(f"{path} is not a regular file")
+        info = _info(path, status)
+        if limit is not None and info.size > limit:
+            raise FileTooLargeError(info, limit)
+        return file.read(), info
+
+
+def read_range(path: str, offset: int, size: int) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def open_read(path: str) -> BinaryIO:
+    return open(path, "rb")
+
+
+def publish(path: str, source: BinaryIO) -> None:
+    folder = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
+    # Parquet readers pass over names that start with a dot.
+    unfinished = os.path.join(folder, f".{secrets.token_hex(8)}{UNFINISHED_SUFFIX}")
+    try:
+        with open(unfinished, "wb") as file:
+            shutil.copyfileobj(source, file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(unfinished, path)
+    finally:
+        delete(unfinished)
+
+
+def list_names(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def walk(folder: str, on_unreadable: OnUnreadable, depth: int | None) -> Iterator[FileInfo]:
+    visited: set[tuple[int, int]] = set()
+    # Linked folders wait until the real ones are done, so that a photo with two paths gets its real one.
+    folders, linked = [folder], []
+    while folders or linked:
+        current = folders.pop() if folders else linked.pop(0)
+        try:
+            status = os.stat(current)
+            if (status.st_dev, status.st_ino) in visited:
+                continue
+            visited.add((status.st_dev, status.st_ino))
+            names = sorted(os.listdir(current))
+        except OSError as error:
+            on_unreadable(current, error)
+            continue
+        children = []
+        descend = depth is None or current.rstrip("/").count("/") - folder.rstrip("/").count("/") < depth
+        for name in names:
+            path = os.path.join(current, name)
+            try:
+                status = os.stat(path)
+            except OSError as error:
+                on_unreadable(path, error)
+                continue
+            if modes.S_ISREG(status.st_mode):
+                yield _info(path, status)
+            elif modes.S_ISDIR(status.st_mode) and descend:
+                (linked if os.path.islink(path) else children).append(path)
+        folders.extend(reversed(children))
+
+
+def delete(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.remove(path)
+
+
+def delete_folder(folder: str) -> None:
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder)

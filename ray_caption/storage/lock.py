@@ -1,0 +1,137 @@
+"""One job a folder. A living job keeps others out; a killed one blocks nobody."""
+
+import fcntl
+import json
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from ray_caption.errors import InputError, RayCaptionError
+from ray_caption.progress import log
+from ray_caption.storage import files
+
+LOCK_NAME = "_lock"
+_RENEW_SECONDS = 3.0
+_EXPIRY_SECONDS = 20.0
+
+
+@contextmanager
+def hold(folder: str) -> Iterator[Callable[[], None]]:
+    """Lock a folder. Yields a check to call before each write, which raises if the lock has been lost."""
+    with (_hold_lease if files.is_s3(folder) else _hold_flock)(folder) as confirm:
+        files.delete_unfinished(folder)
+        yield confirm
+
+
+def is_held(folder: str) -> bool:
+    path = files.join(folder, LOCK_NAME)
+    if files.is_s3(folder):
+        lease, _ = _read_lease(path)
+        return lease is not None and time.time() - lease["renewed"] < _EXPIRY_SECONDS
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def _in_use(folder: str) -> InputError:
+    return InputError(f"Another job is writing to {folder}. Wait for it, or use another folder.")
+
+
+@contextmanager
+def _hold_flock(folder: str) -> Iterator[Callable[[], None]]:
+    if os.path.exists(folder) and not os.path.isdir(folder):
+        raise InputError(f"{folder} is a file, and a folder is needed.")
+    os.makedirs(folder, exist_ok=True)
+    with open(files.join(folder, LOCK_NAME), "ab") as file:
+        # A few tries, because `is_held` takes the lock for an instant.
+        for _ in range(5):
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.05)
+        else:
+            raise _in_use(folder)
+        yield lambda: None  # The kernel keeps the lock for as long as this process lives.
+
+
+def _read_lease(path: str) -> tuple[dict[str, float] | None, str | None]:
+    try:
+        data, info = files.read(path)
+    except FileNotFoundError:
+        return None, None
+    return json.loads(data), info.version
+
+
+class _Lease:
+    """S3 has no locks, so the holder keeps rewriting one object, each time on condition that nobody else has."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._path = folder, files.join(folder, LOCK_NAME)
+        self._owner = secrets.randbits(48)
+        self._version: str | None = None
+        self._mutex = threading.Lock()
+
+    def acquire(self) -> None:
+        _, self._version = _read_lease(self._path)
+        if self._version:
+            # Watching for a renewal needs no agreement between clocks.
+            log.info("%s has a lock; checking for up to %.0f s whether its job lives", self._folder, _EXPIRY_SECONDS)
+            deadline = time.monotonic() + _EXPIRY_SECONDS
+            while self._version and time.monotonic() < deadline:
+                time.sleep(_RENEW_SECONDS / 6)
+                _, version = _read_lease(self._path)
+                if version not in (None, self._version):
+                    raise _in_use(self._folder)
+                self._version = version
+        if not self._write():
+            raise _in_use(self._folder)
+
+    def _write(self) -> bool:
+        from ray_caption.storage import s3
+
+        lease = {"owner": self._owner, "host": socket.gethostname(), "pid": os.getpid(), "renewed": time.time()}
+        with self._mutex:
+            try:
+                self._version = s3.write_if_unchanged(self._path, json.dumps(lease).encode(), self._version)
+            except s3.MissingBucketError:
+                raise
+            except (FileExistsError, FileNotFoundError):
+                # When only the reply to our last write was lost, the lease is still ours.
+                stored, version = _read_lease(self._path)
+                if stored is None or stored["owner"] != self._owner:
+                    return False
+                self._version = version
+        return True
+
+    def confirm(self) -> None:
+        if not self._write():
+            raise RayCaptionError(f"Another job took over {self._folder} while this one was cut off, so it stopped.")
+
+    def renew_until(self, stop: threading.Event) -> None:
+        while not stop.wait(_RENEW_SECONDS):
+            with suppress(OSError):  # An outage is for `confirm` to report.
+                self._write()
+
+    def release(self) -> None:
+        with suppress(OSError):  # A lease left behind expires.
+            if self._write():
+                files.delete(self._path)
+
+
+@contextmanager
+def _hold_lease(folder: str) -> Iterator[Callable[[], None]]:
+    lease, stop = _Lease(folder), threading.Event()
+    lease.acquire()
+    threading.Thread(target=lease.renew_until, args=(stop,), daemon=True).start()
+    try:
+        yield lease.confirm
+    finally:
+        stop.set()
+        lease.release()

@@ -1,0 +1,183 @@
+"""S3, through boto3. `files` describes each operation.
+
+Failures become the built-in errors: FileNotFoundError, PermissionError, and ConnectionError for all that may pass.
+Their messages are our own, because a server's reply can quote the key that signed the request.
+"""
+
+import functools
+import io
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import boto3
+from botocore import exceptions as aws
+from botocore.config import Config
+
+from ray_caption.errors import InputError
+from ray_caption.storage.entries import FileInfo, FileTooLargeError, OnUnreadable
+
+_ATTEMPTS = 9  # With boto3's back-off, a request rides out an outage of about a minute.
+_BROKEN_BODY = (aws.ResponseStreamingError, aws.IncompleteReadError, aws.ReadTimeoutError, aws.FlexibleChecksumError)
+_PASSING_CODES = {"RequestTimeout", "ExpiredToken", "RequestTimeTooSkewed", "ConditionalRequestConflict"}
+
+
+class MissingBucketError(FileNotFoundError):
+    """Unlike a missing key, this never means "not written yet"."""
+
+
+@functools.cache
+def client() -> Any:
+    retries = {"mode": "standard", "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS", _ATTEMPTS))}
+    config = Config(retries=retries, max_pool_connections=256, connect_timeout=10, read_timeout=60)
+    try:
+        return boto3.session.Session().client("s3", config=config)
+    except (aws.BotoCoreError, ValueError) as error:
+        raise InputError(f"The AWS settings cannot be used: {error}.") from None
+
+
+def _address(path: str) -> dict[str, str]:
+    bucket, _, key = path.removeprefix("s3://").partition("/")
+    return {"Bucket": bucket, "Key": key}
+
+
+@contextmanager
+def _plain_errors(path: str) -> Iterator[None]:
+    try:
+        yield
+    except aws.ClientError as error:
+        code = error.response.get("Error", {}).get("Code", "")
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        if code == "NoSuchBucket":
+            raise MissingBucketError(f"The bucket {_address(path)['Bucket']} does not exist") from None
+        if status == 404:
+            raise FileNotFoundError(f"{path} does not exist") from None
+        if status == 412:
+            raise FileExistsError(f"{path} was changed by someone else") from None
+        if status == 429 or status >= 500 or code in _PASSING_CODES:
+            raise ConnectionError(f"S3 kept answering {code} for {path}") from None
+        raise PermissionError(f"S3 refused {path} ({code}); check your AWS credentials and permissions") from None
+    except (aws.NoCredentialsError, aws.PartialCredentialsError, aws.TokenRetrievalError, aws.SSOError):
+        raise PermissionError(f"No AWS credentials for {path}; set AWS_PROFILE or AWS_ACCESS_KEY_ID") from None
+    except aws.ParamValidationError:
+        raise FileNotFoundError(f"{path} is not a valid S3 address") from None
+    except aws.BotoCoreError as error:
+        raise ConnectionError(f"S3 cannot be reached for {path} ({type(error).__name__})") from None
+
+
+def _pages(folder: str, **options: Any) -> Iterator[dict[str, Any]]:
+    address = _address(folder)
+    prefix = address["Key"] + "/" if address["Key"] else ""
+    with _plain_errors(folder):
+        yield from (
+            client().get_paginator("list_objects_v2").paginate(Bucket=address["Bucket"], Prefix=prefix, **options)
+        )
+
+
+def stat(path: str) -> FileInfo | None:
+    if not _address(path)["Key"]:
+        return None
+    try:
+        with _plain_errors(path):
+            reply = client().head_object(**_address(path))
+    except FileNotFoundError:
+        return None
+    return FileInfo(path, reply["ContentLength"], reply["ETag"].strip('"'))
+
+
+def is_folder(path: str) -> bool:
+    return bool(next(_pages(path, MaxKeys=1)).get("Contents")) or not _address(path)["Key"]
+
+
+def read(path: str, limit: int | None, **options: str) -> tuple[bytes, FileInfo]:
+    # boto3 retries a request, but not a body that breaks off.
+    with _plain_errors(path):
+        attempt = 0
+        while True:
+            reply = client().get_object(**_address(path), **options)
+            info = FileInfo(path, reply["ContentLength"], reply["ETag"].strip('"'))
+            try:
+                if limit is not None and info.size > limit:
+                    raise FileTooLargeError(info, limit)
+                return reply["Body"].read(), info
+            except _BROKEN_BODY:
+                if (attempt := attempt + 1) > 3:
+                    raise
+                time.sleep(attempt / 2)
+            finally:
+                reply["Body"].close()
+
+
+def read_range(path: str, offset: int, size: int) -> bytes:
+    return read(path, None, Range=f"bytes={offset}-{offset + size - 1}")[0] if size else b""
+
+
+class _RangeReader(io.RawIOBase):
+    def __init__(self, info: FileInfo) -> None:
+        self._info, self._position = info, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._info.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        size = max(0, min(len(buffer), self._info.size - self._position))
+        data = read_range(self._info.path, self._position, size)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def open_read(path: str) -> BinaryIO:
+    if (info := stat(path)) is None:
+        raise FileNotFoundError(f"{path} does not exist")
+    return io.BufferedReader(_RangeReader(info), buffer_size=1 << 20)
+
+
+def publish(path: str, source: BinaryIO) -> None:
+    with _plain_errors(path):
+        client().upload_fileobj(source, **_address(path))
+
+
+def write_if_unchanged(path: str, data: bytes, version: str | None) -> str:
+    """Write only over `version` (None: over nothing), or raise FileExistsError. Returns the new version."""
+    condition = {"IfMatch": f'"{version}"'} if version else {"IfNoneMatch": "*"}
+    with _plain_errors(path):
+        return client().put_object(**_address(path), Body=data, **condition)["ETag"].strip('"')
+
+
+def list_names(folder: str) -> list[str]:
+    keys = []
+    for page in _pages(folder, Delimiter="/"):
+        keys += [entry["Key"] for entry in page.get("Contents", []) if not entry["Key"].endswith("/")]
+        keys += [entry["Prefix"].rstrip("/") for entry in page.get("CommonPrefixes", [])]
+    return sorted(key.rpartition("/")[2] for key in keys)
+
+
+def walk(folder: str, on_unreadable: OnUnreadable, depth: int | None) -> Iterator[FileInfo]:
+    # A listing is whole or it raises, so on_unreadable is never called.
+    for page in _pages(folder):
+        for entry in page.get("Contents", []):
+            path = f"s3://{_address(folder)['Bucket']}/{entry['Key']}"
+            if not path.endswith("/") and (depth is None or path.count("/") - folder.count("/") <= depth + 1):
+                yield FileInfo(path, entry["Size"], entry["ETag"].strip('"'))
+
+
+def delete(path: str) -> None:
+    with _plain_errors(path):
+        client().delete_object(**_address(path))
+
+
+def delete_folder(folder: str) -> None:
+    for page in _pages(folder):
+        if keys := [{"Key": entry["Key"]} for entry in page.get("Contents", [])]:
+            with _plain_errors(folder):
+                client().delete_objects(Bucket=_address(folder)["Bucket"], Delete={"Objects": keys, "Quiet": True})
