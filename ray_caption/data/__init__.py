@@ -1,0 +1,1 @@
+"""Annotations, words and images."""

@@ -1,0 +1,51 @@
+"""The one spelling of each image's `uri`, and the way back from it. docs/formats.md lists the forms."""
+
+import os
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from ray_caption.storage import files
+
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".gif", ".webp", ".avif", ".heic", ".heif", ".hif"}
+    | {".tif", ".tiff", ".bmp", ".jp2", ".ppm", ".pgm"}
+)
+
+
+class Address(NamedTuple):
+    path: str
+    kind: str = "file"
+    """`file`, or the kind of container at `path`: `tar` or `parquet`."""
+    member: str = ""
+
+
+def is_image_name(path: str) -> bool:
+    # macOS leaves a `._NAME` of metadata beside each file that it copies.
+    return files.suffix(path) in IMAGE_SUFFIXES and not files.name(path).startswith("._")
+
+
+def file_uri(path: str) -> str:
+    try:
+        path.encode()
+    except UnicodeEncodeError:  # Parquet's strings must be UTF-8, and a file's name need not be.
+        return "file://" + quote(os.fsencode(path))
+    return path
+
+
+def member_uri(kind: str, member: str, path: str) -> str:
+    return f"{kind}://{quote(member, errors='surrogateescape')}::{file_uri(path)}"
+
+
+def parse_uri(uri: str) -> Address:
+    if uri.startswith(("tar://", "parquet://")):
+        kind, _, rest = uri.partition("://")
+        member, _, container = rest.partition("::")
+        return Address(parse_uri(container).path, kind, unquote(member, errors="surrogateescape"))
+    if uri.startswith("file://"):
+        return Address(unquote(uri.removeprefix("file://"), errors="surrogateescape"))
+    return Address(uri)
+
+
+def image_name(uri: str) -> str:
+    address = parse_uri(uri)
+    return files.name(address.member or address.path)

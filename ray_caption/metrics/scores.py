@@ -1,0 +1,52 @@
+"""Corpus scores for captions. CIDEr weighs words by the whole set, so scores of parts must never be averaged."""
+
+from collections.abc import Callable, Sequence
+
+from pycocoevalcap.bleu.bleu import Bleu
+from pycocoevalcap.cider.cider import Cider
+from pycocoevalcap.rouge.rouge import Rouge
+
+from ray_caption.data.tokens import tokenize
+from ray_caption.metrics import java
+from ray_caption.progress import log
+
+_ByImage = dict[int, list[str]]
+
+
+def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """CIDEr alone and without Java, for validation."""
+    return _cider(*_tokenized(captions, references, _plain_tokenize))
+
+
+def all_scores(captions: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+    """Scores under pycocoevalcap's names. `references[i]` belong to `captions[i]`."""
+    has_java = java.java_works()
+    if not has_java:
+        log.warning(
+            "Java is missing, so there is no METEOR, and the other scores come from a built-in tokenizer, which can "
+            "move their third decimal. Install a Java runtime for the official figures."
+        )
+    truth, guesses = _tokenized(captions, references, java.ptb_tokenize if has_java else _plain_tokenize)
+    bleu, _ = Bleu(4).compute_score(truth, guesses, verbose=0)
+    scores = {f"Bleu_{n}": value for n, value in enumerate(bleu, 1)}
+    if has_java:
+        scores["METEOR"] = java.meteor_score(truth, guesses)
+    scores["ROUGE_L"] = float(Rouge().compute_score(truth, guesses)[0])
+    return scores | {"CIDEr": _cider(truth, guesses)}
+
+
+def _cider(truth: _ByImage, guesses: _ByImage) -> float:
+    has_words = any(text for texts in truth.values() for text in texts)
+    return float(Cider().compute_score(truth, guesses)[0]) if has_words else 0.0
+
+
+def _plain_tokenize(texts: Sequence[str]) -> list[str]:
+    return [" ".join(tokenize(text)) for text in texts]
+
+
+def _tokenized(
+    captions: Sequence[str], references: Sequence[Sequence[str]], tokenizer: Callable[[Sequence[str]], list[str]]
+) -> tuple[_ByImage, _ByImage]:
+    done = iter(tokenizer([*(text for texts in references for text in texts), *captions]))
+    truth = {image: [next(done) for _ in texts] for image, texts in enumerate(references)}
+    return truth, {image: [text] for image, text in enumerate(done)}
