@@ -1,0 +1,1 @@
+"""Pixels in; grids, topics and captions out."""

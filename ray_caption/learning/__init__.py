@@ -1,0 +1,1 @@
+"""Training: batches, losses, loops and checkpoints."""

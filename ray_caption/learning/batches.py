@@ -1,0 +1,47 @@
+"""A training batch, and its loss."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import PackedSequence, pack_sequence
+
+from ray_caption.data.tokens import tokenize
+from ray_caption.data.vocabulary import END, START, Vocabulary
+from ray_caption.models.attention import Rows
+
+
+class Batch(NamedTuple):
+    """Images with all their captions. The captions share their image's grid, and are packed without padding."""
+
+    grids: Tensor
+    topics: Tensor
+    words: PackedSequence
+    rows: Rows
+    targets: Tensor
+
+
+def encode_caption(caption: str, vocabulary: Vocabulary, max_words: int) -> list[int]:
+    # A caption that is cut gets no END: it does not end there.
+    return [START, *vocabulary.ids(tokenize(caption)), END][: max_words + 2]
+
+
+def make_batch(grids: Tensor, topics: Tensor, captions_by_image: Sequence[Sequence[list[int]]]) -> Batch:
+    width = max(map(len, captions_by_image))
+    placed = [
+        (image * width + place, caption)
+        for image, captions in enumerate(captions_by_image)
+        for place, caption in enumerate(captions)
+    ]
+    placed.sort(key=lambda entry: -len(entry[1]))
+    words = pack_sequence([torch.tensor(caption[:-1]) for _, caption in placed])
+    targets = pack_sequence([torch.tensor(caption[1:]) for _, caption in placed]).data
+    rows = Rows(torch.tensor([slot for slot, _ in placed], device=grids.device), width)
+    return Batch(grids, topics.to(grids.device), words.to(grids.device), rows, targets.to(grids.device))
+
+
+def summed_loss(decoder: nn.Module, batch: Batch, label_smoothing: float) -> Tensor:
+    logits = decoder(batch.grids, batch.topics, batch.words, batch.rows)
+    return F.cross_entropy(logits, batch.targets, label_smoothing=label_smoothing, reduction="sum")

@@ -1,0 +1,42 @@
+"""A checkpoint: one safetensors file with the decoder, the optimiser and the run's record, so they always agree."""
+
+from collections import defaultdict
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from ray_caption.errors import InputError
+from ray_caption.learning.history import TrainingRun
+from ray_caption.storage import files
+
+
+def save_checkpoint(path: str, decoder: nn.Module, optimizer: torch.optim.Optimizer, run: TrainingRun) -> None:
+    tensors = {f"decoder/{name}": value for name, value in decoder.state_dict().items()}
+    for name, parameter in decoder.named_parameters():
+        tensors |= {f"optimizer/{name}/{key}": value for key, value in optimizer.state[parameter].items()}
+    tensors["run"] = torch.frombuffer(bytearray(run.to_bytes()), dtype=torch.uint8)
+    files.write_bytes(path, safetensors.torch.save({name: value.cpu() for name, value in tensors.items()}))
+
+
+def restore_checkpoint(path: str, decoder: nn.Module, optimizer: torch.optim.Optimizer) -> TrainingRun | None:
+    """Load the checkpoint, if there is one, and return its record."""
+    if files.stat(path) is None:
+        return None
+    try:
+        tensors = safetensors.torch.load(files.read_bytes(path))
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is damaged ({error}). Use another --name, or pass --overwrite.") from None
+    run = TrainingRun.from_bytes(tensors.pop("run").numpy().tobytes(), path)
+    positions = {name: position for position, (name, _) in enumerate(decoder.named_parameters())}
+    weights: dict[str, Tensor] = {}
+    moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for label, value in tensors.items():
+        owner, name, *key = label.split("/")
+        if owner == "decoder":
+            weights[name] = value
+        else:
+            moments[positions[name]][key[0]] = value
+    decoder.load_state_dict(weights)
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
+    return run

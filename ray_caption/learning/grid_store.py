@@ -1,0 +1,60 @@
+"""Stored grids: where each one lies, and reading a window of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ray_caption.storage.tables import PartTable, open_parquet
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class GridStore:
+    parts: list[str]
+    places: NDArray[np.int32]
+    """The part, row group and row of each grid."""
+    shape: tuple[int, int]
+
+    def select(self, indices: Indices) -> "GridStore":
+        return GridStore(self.parts, self.places[indices], self.shape)
+
+    def read(self) -> NDArray[np.float16]:
+        """All of this store's grids, in its order. Each row group is read once."""
+        grids = np.empty((len(self.places), *self.shape), np.float16)
+        parts, groups, rows = self.places.T
+        for part in np.unique(parts):
+            with open_parquet(self.parts[part]) as parquet:
+                for group in np.unique(groups[parts == part]):
+                    column = parquet.read_row_group(group, ["grid"], use_threads=False)["grid"]
+                    for index in np.flatnonzero((parts == part) & (groups == group)):
+                        grids[index] = np.frombuffer(column[rows[index]].as_buffer(), np.float16).reshape(self.shape)
+        return grids
+
+
+@dataclass(frozen=True)
+class Located:
+    store: GridStore
+    versions: dict[str, str]
+    """The source version of each image that has a grid, in the store's order."""
+    failed: list[str]
+    """The images that have an error in place of a grid."""
+
+
+def locate_grids(table: PartTable, uris: Sequence[str]) -> Located:
+    parts, rows, shape = table.parts(), {}, (0, 0)
+    for number, path in enumerate(parts):
+        with open_parquet(path) as parquet:
+            sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
+            places = [(number, group, row) for group, size in enumerate(sizes) for row in range(size)]
+            for place, row in zip(places, parquet.read(["uri", "shape", "source_version"]).to_pylist(), strict=True):
+                rows[row["uri"]] = (place, row["source_version"]) if row["shape"] else None
+                shape = tuple(row["shape"] or shape)
+    found = {uri: row for uri in uris if (row := rows.get(uri))}
+    return Located(
+        GridStore(parts, np.array([place for place, _ in found.values()], np.int32).reshape(-1, 3), shape),
+        {uri: version for uri, (_, version) in found.items()},
+        [uri for uri in uris if uri in rows and uri not in found],
+    )

@@ -1,0 +1,35 @@
+"""What data-parallel workers do together. Without a process group, the team is this process."""
+
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+Value = TypeVar("Value")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def share_gradients(module: nn.Module) -> nn.Module:
+    """A wrapper whose backward pass averages the gradients over the team."""
+    return DistributedDataParallel(module, gradient_as_bucket_view=True) if size() > 1 else module
+
+
+def add_up(values: Tensor) -> Tensor:
+    if size() > 1:
+        dist.all_reduce(values)
+    return values
+
+
+def gather(value: Value) -> list[Value]:
+    values = [value] * size()
+    if size() > 1:
+        dist.all_gather_object(values, value)
+    return values

@@ -1,0 +1,58 @@
+"""The order of an epoch. It is planned from the seed alone, so all workers agree on it without talking.
+
+A window is a run of batches that is read at once. Row groups are shuffled, then images within each window: near
+enough to a full shuffle, while memory holds only a few windows.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ray_caption.learning.grid_store import GridStore, Indices
+
+Window = list[Indices]
+GridFeed = Callable[[Sequence[GridStore]], Iterator[NDArray[np.float16]]]
+"""Reads each store, in order."""
+
+_WINDOW_IMAGES = 512
+
+
+def read_here(stores: Sequence[GridStore]) -> Iterator[NDArray[np.float16]]:
+    return map(GridStore.read, stores)
+
+
+def shuffled_windows(
+    store: GridStore, images: Indices, batch_size: int, seed: Sequence[int], rank: int = 0, workers: int = 1
+) -> list[Window]:
+    """One worker's share of an epoch. Every image is dealt once, and every worker gets the same number of steps."""
+    random = np.random.default_rng(seed)
+    groups, group_of = np.unique(store.places[images, :2], axis=0, return_inverse=True)
+    order = images[np.argsort(random.permutation(len(groups))[group_of.ravel()], kind="stable")]
+    steps = min(math.ceil(len(images) / batch_size), len(images) // workers)
+    share = np.array_split(order, workers)[rank]
+    windows = _as_windows(np.array_split(share, steps))
+    return [np.array_split(random.permutation(np.concatenate(window)), len(window)) for window in windows]
+
+
+def ordered_windows(images: Indices, batch_size: int) -> list[Window]:
+    return _as_windows([images[start : start + batch_size] for start in range(0, len(images), batch_size)])
+
+
+def _as_windows(batches: list[Indices]) -> list[Window]:
+    length = max(1, _WINDOW_IMAGES // len(batches[0])) if batches else 1
+    return [batches[start : start + length] for start in range(0, len(batches), length)]
+
+
+def stream_batches(
+    store: GridStore, windows: Sequence[Window], feed: GridFeed, device: torch.device
+) -> Iterator[tuple[Indices, Tensor]]:
+    """Each batch's images with their float32 grids."""
+    for window, grids in zip(windows, feed([store.select(np.concatenate(window)) for window in windows]), strict=True):
+        start = 0
+        for images in window:
+            yield images, torch.tensor(grids[start : start + len(images)]).to(device).float()
+            start += len(images)

@@ -1,0 +1,1 @@
+"""The networks, beam search and the model folder."""

@@ -1,0 +1,73 @@
+"""The model folder: `model.json` and `weights.safetensors`. Free of torch; `captioning_model` builds the networks."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from ray_caption.errors import InputError
+from ray_caption.models.backbone_files import BackboneSpec
+from ray_caption.settings import ModelSettings
+from ray_caption.storage import files
+from ray_caption.storage.documents import Document, fingerprint
+
+STARTER_MODEL = "resnet50"
+DESCRIPTION_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
+_BUNDLED = Path(__file__).parent / "bundled"
+
+
+class ModelDescription(Document):
+    decoder: Literal["simnet"] = "simnet"
+    settings: ModelSettings
+    backbone: BackboneSpec
+    channels: int
+    """The width of the backbone's grid cells."""
+    training: dict[str, Any]
+    scores: dict[str, float]
+    topic_words: list[str]
+    vocabulary: list[str]
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    description: ModelDescription
+    weights: bytes
+
+    @cached_property
+    def id(self) -> str:
+        """A hash of what the model has learned, whatever its folder, scores or description's layout."""
+        described = self.description
+        weights = hashlib.sha256(self.weights).hexdigest()
+        return fingerprint(weights, described.backbone.sha256, described.topic_words, described.vocabulary)
+
+    def save(self, folder: str) -> None:
+        files.write_bytes(files.join(folder, WEIGHTS_FILE), self.weights)
+        self.description.save(files.join(folder, DESCRIPTION_FILE))
+
+
+def bundled_models() -> list[str]:
+    return sorted(path.parent.name for path in _BUNDLED.glob(f"*/{DESCRIPTION_FILE}"))
+
+
+def load_model(name: str) -> StoredModel:
+    """A bundled model by name, or a model folder. `./resnet50` names a folder of that name."""
+    folder = str(_BUNDLED / name) if name in bundled_models() else files.resolve(name)
+    description = ModelDescription.find(files.join(folder, DESCRIPTION_FILE))
+    if description is None:
+        raise InputError(
+            f"{name} is neither a model folder, such as WORKDIR/runs/default/model, "
+            f"nor a bundled model ({', '.join(bundled_models())})."
+        )
+    weights = files.read_bytes(files.join(folder, WEIGHTS_FILE))
+    _check_whole(weights, files.join(folder, WEIGHTS_FILE))
+    return StoredModel(description, weights)
+
+
+def _check_whole(weights: bytes, path: str) -> None:
+    import safetensors
+
+    try:
+        safetensors.deserialize(weights)
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is damaged ({error}). Copy the model again.") from None
