@@ -1,0 +1,42 @@
+"""Train image captioners and caption stored images at scale, on Ray.
+
+Each command of `ray-caption` is a function here. Their keyword settings are those of the job file's sections.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ray_caption.errors import InputError, RayCaptionError, TemporaryError
+
+if TYPE_CHECKING:
+    from ray_caption.stages.caption import caption
+    from ray_caption.stages.evaluate import evaluate
+    from ray_caption.stages.export import export
+    from ray_caption.stages.extract import extract
+    from ray_caption.stages.prepare import prepare
+    from ray_caption.stages.run import run
+    from ray_caption.stages.status import status
+    from ray_caption.stages.topics import topics
+    from ray_caption.stages.train import train
+
+__all__ = [
+    "InputError",
+    "RayCaptionError",
+    "TemporaryError",
+    "caption",
+    "evaluate",
+    "export",
+    "extract",
+    "prepare",
+    "run",
+    "status",
+    "topics",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Stages load on first use, because some of them import torch and Ray.
+    if name in __all__:
+        return getattr(importlib.import_module(f"{__name__}.stages.{name}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

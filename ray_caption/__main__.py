@@ -1,0 +1,3 @@
+from ray_caption.cli import main
+
+main()

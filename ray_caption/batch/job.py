@@ -1,0 +1,139 @@
+"""One run of a batch job, from the listing to the last commit. How the images are processed is the caller's part."""
+
+import tempfile
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+
+import pyarrow as pa
+
+from ray_caption.batch.failures import FailureWatch
+from ray_caption.batch.plan import Plan, Target
+from ray_caption.batch.runs import Run
+from ray_caption.batch.writer import PartWriter
+from ray_caption.data.sources import Listing
+from ray_caption.errors import InputError, TemporaryError
+from ray_caption.progress import counted, log, meter
+from ray_caption.settings import BatchSettings
+
+Executor = Callable[[Plan], Generator[pa.Table, None, None]]
+"""Yields result rows for a plan's pending items. Raises TemporaryError when it is worth calling again."""
+
+_FRUITLESS_PASSES = 3
+
+
+@contextmanager
+def list_images(listing: Listing) -> Iterator[Plan]:
+    with tempfile.TemporaryDirectory(prefix="ray-caption-") as scratch:
+        plan = Plan(scratch, listing.schema)
+        with meter("Listing", None) as shown:
+            plan.add_listing(listing, shown.update)
+        if not plan.listed:
+            _warn_of_unreadable(listing)
+            where = ", ".join(source.pattern.pattern if source.pattern else source.path for source in listing.sources)
+            others = f" ({counted(listing.skipped, 'other file')} skipped)" if listing.skipped else ""
+            raise InputError(f"No images were found in {where}{others}.")
+        yield plan
+
+
+def run_job(
+    plan: Plan,
+    listing: Listing,
+    targets: Sequence[Target],
+    execute: Executor,
+    settings: BatchSettings,
+    *,
+    run_id: str,
+    confirm_lock: Callable[[], None],
+    prune: bool = False,
+) -> Run:
+    """Bring the targets up to date. The first is the main one: it keeps the run's record."""
+    writers = [PartWriter(plan.compare(target, listing.covers), run_id, confirm_lock) for target in targets]
+    folder = targets[0].table.folder
+    complete = not listing.unreadable and listing.limit is None
+    run = Run(
+        run_id=run_id,
+        listed=plan.listed - plan.repeated,
+        planned=plan.count_pending(),
+        skipped=listing.skipped,
+        vanished=plan.backlogs[0].vanished if complete else 0,
+    )
+    watch = FailureWatch(settings.max_failed_share, plan.backlogs[0].failed_before)
+
+    def commit() -> None:
+        for writer in writers:
+            writer.commit()
+        run.succeeded, run.failures = watch.succeeded, dict(watch.kinds)
+        run.save_in(folder)
+
+    commit()
+    try:
+        with meter("Working", run.planned) as shown, closing(_results(plan, execute)) as results:
+            last_commit = time.monotonic()
+            for block in results:
+                watch.add(max((writer.add(block) for writer in writers), key=len))
+                shown.update(watch.succeeded + watch.kinds.total(), counted(watch.kinds.total(), "error"))
+                run.images_per_second = shown.rate()
+                watch.check()
+                if time.monotonic() - last_commit >= settings.commit_seconds:
+                    commit()
+                    last_commit = time.monotonic()
+    except BaseException:
+        run.state = "stopped"
+        with suppress(OSError):  # Keep what is finished, without hiding the first error behind a second.
+            commit()
+        raise
+    commit()
+    if prune and run.vanished:
+        writers[0].remove(plan.vanished())
+        run.pruned = run.vanished
+    run.state = "finished"
+    run.save_in(folder)
+    _summarise(run, plan, listing, prune)
+    watch.check_at_end(run.listed)
+    if any(isinstance(error, ConnectionError) for _, error in listing.unreadable):
+        raise TemporaryError("Part of the input could not be listed, for a reason that may pass. Run it again.")
+    return run
+
+
+def _results(plan: Plan, execute: Executor) -> Generator[pa.Table, None, None]:
+    """Execute until nothing is pending. Ray mends most faults itself; this picks up after the rest."""
+    fruitless = 0
+    while pending := plan.count_pending():
+        cause = "rows went missing"
+        try:
+            yield from execute(plan)
+        except TemporaryError as error:
+            cause = str(error)
+            log.warning("%s; starting again on what is left", cause)
+        fruitless = fruitless + 1 if plan.count_pending() == pending else 0
+        if fruitless == _FRUITLESS_PASSES:
+            raise TemporaryError(f"The job makes no progress: {cause}. Run it again once the cluster is well.")
+
+
+def _warn_of_unreadable(listing: Listing) -> None:
+    for path, error in listing.unreadable[:10]:
+        log.warning("could not read %s: %s", path, getattr(error, "strerror", None) or error)
+    if len(listing.unreadable) > 10:
+        log.warning("could not read %s more", f"{len(listing.unreadable) - 10:,}")
+
+
+def _summarise(run: Run, plan: Plan, listing: Listing, prune: bool) -> None:
+    _warn_of_unreadable(listing)
+    if prune and listing.unreadable:
+        log.warning("nothing was pruned, because the listing is not complete")
+    if listing.unchecked and run.planned < run.listed:
+        log.info(
+            "%s listed images were not checked for changes; --set check_changes=true does that",
+            f"{listing.unchecked:,}",
+        )
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in sorted(run.failures.items()))
+    parts = [
+        (True, f"{run.succeeded:,} done"),
+        (run.failed, f"{run.failed:,} failed ({kinds})"),
+        (run.listed - run.planned, f"{run.listed - run.planned:,} there already"),
+        (plan.repeated, f"{plan.repeated:,} named twice"),
+        (run.skipped, f"{counted(run.skipped, 'other file')} skipped"),
+        (run.vanished, f"{run.vanished:,} vanished{' and pruned' if run.pruned else ''}"),
+    ]
+    log.info("Run %s: %s.", run.run_id, ", ".join(text for shown, text in parts if shown))

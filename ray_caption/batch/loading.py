@@ -1,0 +1,79 @@
+"""From planned items to blocks of pixels, and from those to a model's columns. A bad image only marks its own row."""
+
+import errno
+import functools
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ray_caption.batch.reading import read_items
+from ray_caption.data.decoder_process import DecoderCrashedError, DecoderProcess
+from ray_caption.data.images import DecodeOptions, TooManyPixelsError
+from ray_caption.settings import BatchSettings
+from ray_caption.storage.entries import FileTooLargeError
+from ray_caption.storage.tables import ErrorKind
+
+ImageModel = Callable[[NDArray[np.uint8]], Mapping[str, pa.Array]]
+"""Takes (images, size, size, 3) and returns columns with a value an image."""
+
+_decoder = functools.cache(DecoderProcess)  # One child serves all of a worker's tasks.
+
+
+def load_blocks(items: pa.Table, options: DecodeOptions, settings: BatchSettings, rows_each: int) -> Iterator[pa.Table]:
+    """Read and decode. Adds `_pixels`, `error` and `error_kind`, and the `source_version` that was really read."""
+    decoder = _decoder(options, settings.decode_seconds)
+    contents = read_items(items, settings.reads_in_flight, settings.max_bytes)
+    for start in range(0, len(items), rows_each):
+        block = items.slice(start, rows_each).drop_columns(["source_version", "_offset", "_size"])
+        # Failed rows keep blank pixels, so that a retried task cuts its blocks at the same rows.
+        pixels = np.zeros((len(block), options.size**2 * 3), np.uint8)
+        outcomes = []
+        for row in pixels:
+            data, version = next(contents)
+            kind, error = _read_failure(data) if isinstance(data, OSError) else _decode_into(row, data, decoder)
+            outcomes.append((version, kind, error and error.encode(errors="backslashreplace").decode()))
+        for name, values in zip(("source_version", "error_kind", "error"), zip(*outcomes, strict=True), strict=True):
+            block = block.append_column(name, pa.array(values, pa.string()))
+        yield block.append_column("_pixels", pa.FixedSizeListArray.from_arrays(pixels.ravel(), pixels.shape[1]))
+
+
+def _read_failure(error: OSError) -> tuple[ErrorKind, str]:
+    kind = ErrorKind.UNREACHABLE
+    if isinstance(error, FileTooLargeError):
+        kind = ErrorKind.TOO_LARGE
+    elif isinstance(error, PermissionError):
+        kind = ErrorKind.DENIED
+    elif isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError) or error.errno in (
+        errno.ELOOP,
+        errno.ENAMETOOLONG,
+    ):
+        kind = ErrorKind.MISSING
+    return kind, f"Cannot read it: {error.strerror or error}."
+
+
+def _decode_into(row: NDArray[np.uint8], data: bytes, decoder: DecoderProcess) -> tuple[ErrorKind | None, str | None]:
+    try:
+        row[:] = np.frombuffer(decoder.decode(data), np.uint8)
+    except (ValueError, TimeoutError, DecoderCrashedError) as error:
+        kinds = {
+            TooManyPixelsError: ErrorKind.TOO_LARGE,
+            TimeoutError: ErrorKind.DECODER_TIMEOUT,
+            DecoderCrashedError: ErrorKind.DECODER_CRASHED,
+        }
+        return kinds.get(type(error), ErrorKind.CORRUPT), f"Cannot decode it: {str(error).rstrip('.')}."
+    return None, None
+
+
+def apply_model(block: pa.Table, model: ImageModel, size: int) -> pa.Table:
+    """Swap a block's pixels for the model's columns, which are null in failed rows."""
+    readable = block["error"].is_null().to_numpy()
+    pixels = block["_pixels"].combine_chunks().flatten().to_numpy().reshape(-1, size, size, 3)
+    # A blank image stands in when none is readable, so that the columns still get their types.
+    columns = model(pixels[readable] if readable.any() else pixels[:1].copy())
+    positions = pa.array(np.cumsum(readable) - 1, mask=~readable)
+    block = block.drop_columns("_pixels")
+    for name, values in columns.items():
+        block = block.append_column(name, values.take(positions))
+    return block

@@ -1,0 +1,53 @@
+"""The record of each run of a batch job, which `status` reads. Resuming does not depend on it."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Literal
+
+from ray_caption.storage import files
+from ray_caption.storage.documents import Document
+from ray_caption.storage.tables import PartTable
+
+
+class Run(Document):
+    """What one run of `caption` or `extract` did."""
+
+    run_id: str
+    state: Literal["running", "finished", "stopped"] = "running"
+    listed: int = 0
+    """Distinct images in the input."""
+    planned: int = 0
+    """Those that this run had to do."""
+    succeeded: int = 0
+    failures: dict[str, int] = {}  # noqa: RUF012 - pydantic copies defaults
+    """The number of failed images of each `error_kind`."""
+    skipped: int = 0
+    """Files that are not images."""
+    vanished: int = 0
+    """Rows whose image is no longer in the input."""
+    pruned: int = 0
+    images_per_second: float | None = None
+
+    @property
+    def failed(self) -> int:
+        return sum(self.failures.values())
+
+    def save_in(self, folder: str) -> None:
+        self.save(files.join(folder, "_runs", f"{self.run_id}.json"))
+
+
+def run_ids(folder: str) -> list[str]:
+    return [name.removesuffix(".json") for name in files.list_names(f"{folder}/_runs") if name[:6].isdigit()]
+
+
+def last_run(folder: str) -> Run | None:
+    ids = run_ids(folder)
+    return Run.load(files.join(folder, "_runs", f"{ids[-1]}.json")) if ids else None
+
+
+def next_run_id(tables: Sequence[PartTable]) -> str:
+    """Such as 000003-20260105T093000Z. The number leads, so ids sort in order whatever the clocks say."""
+    earlier = [run_id for table in tables for run_id in run_ids(table.folder)]
+    earlier += [files.name(part).removeprefix("part-") for table in tables for part in table.parts()]
+    number = max((int(run_id[:6]) for run_id in earlier), default=0) + 1
+    return f"{number:06d}-{datetime.now(UTC):%Y%m%dT%H%M%SZ}"

@@ -1,0 +1,81 @@
+"""The one writer of `extract` and `caption`.
+
+It runs in the driver, under the folder's lock. Tasks only return rows, so however often Ray retries one, and whatever
+outlives a killed job, nothing else writes. Each change is one atomic replacement of one part.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ray_caption.batch.plan import DONE, NEW, Backlog
+from ray_caption.storage import files
+from ray_caption.storage.tables import ErrorKind, conform, read_parquet
+
+
+class PartWriter:
+    def __init__(self, backlog: Backlog, run_id: str, confirm_lock: Callable[[], None]) -> None:
+        self._backlog, self._table, self._run_id = backlog, backlog.target.table, run_id
+        self._confirm_lock = confirm_lock
+        self._part_number = 0
+        # The newest part is rewritten at each commit until it is full: frequent commits, yet no small files.
+        self._open_part = self._table.schema.empty_table()
+        self._open_part_changed = False
+        self._replacements: dict[int, list[pa.Table]] = defaultdict(list)
+        self._held_replacements = 0
+
+    def add(self, block: pa.Table) -> pa.Table:
+        """Take the rows that the table still lacks, and return them. A row that comes twice is dropped."""
+        rows = block["_row"].to_numpy()
+        places = self._backlog.places[rows]
+        self._backlog.places[rows] = DONE
+        stamped = block
+        for name, value in {"run_id": self._run_id, **self._backlog.target.stamp}.items():
+            stamped = stamped.append_column(name, pa.repeat(value, len(block)))
+        stamped = conform(stamped, self._table.schema)
+
+        if (places == NEW).any():
+            self._open_part = pa.concat_tables([self._open_part, stamped.filter(places == NEW)])
+            self._open_part_changed = True
+        # An outage must not wipe out an older row. That row stays due, so the next run tries again.
+        unreachable = pc.equal(block["error_kind"], ErrorKind.UNREACHABLE.value).fill_null(False).to_numpy()
+        for part in np.unique(places[(places >= 0) & ~unreachable]):
+            self._replacements[part].append(stamped.filter((places == part) & ~unreachable))
+            self._held_replacements += len(self._replacements[part][-1])
+
+        if max(len(self._open_part), self._held_replacements) >= self._table.rows_per_part:
+            self.commit()
+        return block.filter(places != DONE)
+
+    def commit(self) -> None:
+        if self._open_part_changed:
+            self._confirm_lock()
+            self._table.write_part(self._table.part_path(self._run_id, self._part_number), self._open_part)
+            self._open_part_changed = False
+            if len(self._open_part) >= self._table.rows_per_part:
+                self._part_number += 1
+                self._open_part = self._table.schema.empty_table()
+        for part in list(self._replacements):
+            rows = pa.concat_tables(self._replacements[part])
+            self._rewrite(part, rows["uri"], rows)
+            del self._replacements[part]
+        self._held_replacements = 0
+
+    def remove(self, rows: pa.Table) -> None:
+        """Remove rows, given by `uri` and `part`."""
+        for group in rows.group_by("part").aggregate([("uri", "list")]).to_batches():
+            for part, uris in zip(group["part"], group["uri_list"], strict=True):
+                self._rewrite(part.as_py(), uris.values, self._table.schema.empty_table())
+
+    def _rewrite(self, part: int, outgoing: pa.Array, incoming: pa.Table) -> None:
+        path = self._backlog.parts[part]
+        old = conform(read_parquet(path), self._table.schema)
+        rows = pa.concat_tables([old.filter(pc.invert(pc.is_in(old["uri"], value_set=outgoing))), incoming])
+        self._confirm_lock()
+        if len(rows):
+            self._table.write_part(path, rows)
+        else:
+            files.delete(path)

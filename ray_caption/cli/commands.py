@@ -1,0 +1,194 @@
+"""Arguments in. Each command gathers its settings and calls the public function of the same name."""
+
+import logging
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import ray_caption
+from ray_caption.cli import results
+from ray_caption.progress import log
+
+if TYPE_CHECKING:
+    from ray_caption.settings import Job
+
+app = typer.Typer(
+    help="Train image captioners and caption stored images at scale, on Ray. Every path may be local or s3://.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _set_verbose(verbose: bool) -> None:
+    if verbose:
+        log.setLevel(logging.DEBUG)
+
+
+WorkDir = Annotated[str, Argument(metavar="WORKDIR", help="A work folder, made by `prepare`.")]
+Config = Annotated[str | None, Option(metavar="FILE", help="A job file to take this command's settings from.")]
+Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting. Can be repeated.")]
+Verbose = Annotated[bool, Option("--verbose", callback=_set_verbose, help="Show Ray's own messages too.")]
+Workers = Annotated[int | None, Option(metavar="N", help="Default: one a GPU, else one a core.")]
+RetryFailed = Annotated[bool, Option("--retry-failed", help="Also retry images that failed for a lasting reason.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Split = Annotated[str | None, Option(metavar="NAME", help="Of a corpus, only train, val or test.")]
+
+
+def _job(sections: list[str], config: str | None, sets: list[str] | None, **flags: Any) -> "Job":
+    """The job file, under --set, under the flags. A key without a section belongs to the first one."""
+    from ray_caption.stages.job_file import load_job, parse_assignment
+
+    overrides = {}
+    for key, value in map(parse_assignment, sets or []):
+        if "." in key and key.partition(".")[0] not in sections:
+            load_job(None, {key: value})  # A misspelt key gets its suggestion first.
+            raise ray_caption.InputError(f"The setting {key} has no effect on {sections[0]}.")
+        overrides[key if "." in key else f"{sections[0]}.{key}"] = value
+    chosen = {
+        f"{sections[0]}.{name}": value for name, value in flags.items() if value is not None and value is not False
+    }
+    return load_job(config, overrides | chosen, sections)
+
+
+@app.command()
+def caption(
+    inputs: Annotated[
+        list[str] | None,
+        Argument(metavar="INPUT...", help="Folders, globs, images, tar shards, Parquet files or lists."),
+    ] = None,
+    output: Annotated[str | None, Option("--output", "-o", metavar="OUTPUT", help="The output folder.")] = None,
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="A model folder, or a bundled model's name.")
+    ] = None,
+    beam_size: Annotated[int | None, Option(metavar="N", help="Default: 3, or the output's own.")] = None,
+    limit: Annotated[int | None, Option(metavar="N", help="Only the first N images, for a trial.")] = None,
+    split: Split = None,
+    workers: Workers = None,
+    retry_failed: RetryFailed = False,
+    prune: Annotated[bool, Option("--prune", help="Remove the rows of images that have vanished.")] = False,
+    upgrade: Annotated[bool, Option("--upgrade", help="Replace captions made by another model, resumably.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Delete the output's captions first.")] = False,
+    show: Annotated[int, Option(metavar="N", min=0, help="How many captions to print at the end.")] = 10,
+    config: Config = None,
+    sets: Sets = None,
+    verbose: Verbose = False,
+) -> None:
+    """Caption a collection of images. Run it again to resume, or to pick up new and changed ones."""
+    flags: dict[str, Any] = {"retry_failed": retry_failed, "prune": prune, "upgrade": upgrade, "overwrite": overwrite}
+    flags |= {"model": model, "beam_size": beam_size, "limit": limit, "split": split, "workers": workers}
+    chosen = _job(["caption"], config, sets, input=inputs or None, output=output, **flags).caption
+    if not chosen.input or not chosen.output:
+        raise ray_caption.InputError("Name the images and an output folder: ray-caption caption PHOTOS -o OUTPUT")
+    ray_caption.caption(**chosen.given())
+    results.show_captions(chosen.output, show)
+
+
+@app.command()
+def export(
+    output: Annotated[str, Argument(metavar="OUTPUT", help="A folder that `caption` wrote.")],
+    format: Annotated[
+        str, Option("--format", metavar="FORMAT", help="jsonl, csv, parquet, coco or sidecar.")
+    ] = "jsonl",
+    dest: Annotated[
+        str | None, Option("--dest", "-o", metavar="DEST", help="Default: standard output; sidecars beside the images.")
+    ] = None,
+    since: Annotated[str | None, Option(metavar="RUN", help="Only rows written after this run (id or number).")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Let sidecars replace existing text files.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write captions as other tools want them."""
+    log.info("Rows exported: %s", f"{ray_caption.export(output, format, dest, since=since, overwrite=overwrite):,}")
+
+
+@app.command()
+def status(
+    path: Annotated[str, Argument(metavar="PATH", help="A caption output or a work folder.")],
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show how far an output or a work folder has come, running or not."""
+    results.show("json" if as_json else "status", ray_caption.status(path))
+
+
+@app.command()
+def prepare(
+    workdir: Annotated[str, Option("--output", "-o", metavar="WORKDIR", help="The work folder.")],
+    datasets: Annotated[
+        list[str] | None, Argument(metavar="DATASET...", help="Flickr8k's folder, COCO JSON or Karpathy JSON.")
+    ] = None,
+    images: Annotated[str | None, Option(metavar="DIR", help="The photos, if not beside the annotations.")] = None,
+    config: Config = None,
+    sets: Sets = None,
+    verbose: Verbose = False,
+) -> None:
+    """Read and merge annotations, and build the vocabulary."""
+    chosen = _job(["prepare"], config, sets, datasets=datasets or None, images=images).prepare
+    results.show("prepare", ray_caption.prepare(workdir=workdir, **chosen.model_dump()))
+
+
+@app.command()
+def extract(
+    workdir: WorkDir,
+    backbone: Annotated[str | None, Option(metavar="NAME", help="A timm model on the hub, or a folder.")] = None,
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="Write this model's topics in the same pass.")
+    ] = None,
+    workers: Workers = None,
+    retry_failed: RetryFailed = False,
+    config: Config = None,
+    sets: Sets = None,
+    verbose: Verbose = False,
+) -> None:
+    """Store a feature grid for each image."""
+    job = _job(["extract"], config, sets, backbone=backbone, model=model, workers=workers, retry_failed=retry_failed)
+    ray_caption.extract(workdir, **job.extract.given())
+
+
+@app.command()
+def topics(workdir: WorkDir, config: Config = None, sets: Sets = None, verbose: Verbose = False) -> None:
+    """Choose the topic words, train their extractor, and store each image's topics."""
+    chosen = _job(["topics"], config, sets).topics
+    results.show("topics", ray_caption.topics(workdir, **chosen.given()))
+
+
+@app.command()
+def train(
+    workdir: WorkDir,
+    name: Annotated[
+        str | None, Option(metavar="RUN", help="The run's folder in WORKDIR/runs. Default: default.")
+    ] = None,
+    workers: Workers = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Delete the run's checkpoint and model first.")] = False,
+    config: Config = None,
+    sets: Sets = None,
+    verbose: Verbose = False,
+) -> None:
+    """Train a captioner, or resume. The best model lands in WORKDIR/runs/RUN/model."""
+    job = _job(["train", "model"], config, sets, name=name, workers=workers, overwrite=overwrite)
+    results.show("train", ray_caption.train(workdir, model=job.model.given(), **job.train.given()))
+
+
+@app.command()
+def evaluate(
+    captions: Annotated[str, Argument(metavar="CAPTIONS", help="A caption output or a COCO results file.")],
+    references: Annotated[str, Argument(metavar="REFERENCES", help="Annotations or a work folder.")],
+    split: Split = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Score captions: BLEU-1 to 4, METEOR, ROUGE-L and CIDEr."""
+    results.show("json" if as_json else "evaluate", ray_caption.evaluate(captions, references, split=split))
+
+
+@app.command()
+def run(
+    job: Annotated[str, Argument(metavar="JOB.yaml", help="A job file.")], sets: Sets = None, verbose: Verbose = False
+) -> None:
+    """Run the stages of a job file. Each does only what is left to do."""
+    from ray_caption.stages.job_file import parse_assignment
+
+    ray_caption.run(job, dict(map(parse_assignment, sets or [])), on_result=results.show)

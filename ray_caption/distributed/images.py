@@ -1,0 +1,102 @@
+"""The Ray Data job of `extract` and `caption`: CPU tasks read and decode, a pool of actors runs the model."""
+
+import math
+import pkgutil
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+
+import pyarrow as pa
+import ray
+import ray.data
+
+from ray_caption.batch.loading import ImageModel, apply_model, load_blocks
+from ray_caption.batch.plan import Plan
+from ray_caption.distributed import cluster
+from ray_caption.distributed.runtime import plain_errors, quiet_context
+from ray_caption.distributed.sizing import Pool, size_inference
+from ray_caption.distributed.work import ImageWork
+from ray_caption.progress import counted, log
+from ray_caption.storage import files
+from ray_caption.storage.tables import read_parquet, write_parquet
+
+_BLOCK_BYTES = {"cpu": 5 * 2**20, "cuda": 40 * 2**20}
+_MOST_BLOCK_ROWS = 1024
+_MOST_TASK_ROWS = 4096
+
+
+class _ModelActor:
+    def __init__(self, model_class: str, shelf: str, pool: Pool, size: int) -> None:
+        self._model_class, self._shelf, self._size = model_class, shelf, size
+        self._model: ImageModel | None = None
+        import torch  # Here and not above: loaders and the driver do without it.
+
+        torch.set_num_threads(pool.threads)
+        self._device = torch.device(pool.device)
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        # Built on first use: Ray would take an error in the constructor for a dead actor, and hide its cause.
+        if self._model is None:
+            self._model = pkgutil.resolve_name(self._model_class)(self._device, *cluster.take_from_shelf(self._shelf))
+        return apply_model(block, self._model, self._size)
+
+
+def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, None]:
+    """Stream result blocks for the plan's pending items."""
+    images, settings, size = plan.count_pending(), work.settings, work.preprocessing.size
+    pool = size_inference(cluster.nodes(), images, settings.workers)
+    log.info("%s %s on %s", work.verb, counted(images, "image"), pool.describe("float16"))
+    cluster.warn_if_busy(pool)
+
+    image_bytes = size * size * 3
+    fitted = min(_BLOCK_BYTES[pool.device] // image_bytes, _MOST_BLOCK_ROWS, math.ceil(images / pool.workers))
+    block_rows = settings.batch_size or max(1, fitted)
+    task_rows = block_rows * max(1, min(_MOST_TASK_ROWS, images // (4 * pool.feeders)) // block_rows)
+    options = work.preprocessing.decode_options(settings.max_pixels)
+
+    def load(tasks: pa.Table) -> Iterator[pa.Table]:
+        for path in tasks["item"].to_pylist():
+            yield from load_blocks(read_parquet(path), options, settings, block_rows)
+
+    # The weights go through the object store: actors need neither the hub nor the model's folder.
+    with cluster.on_shelf(work.model_arguments) as shelf, _task_files(work.folder, plan, task_rows) as task_files:
+        dataset = ray.data.from_items(task_files, override_num_blocks=len(task_files))
+        _configure(quiet_context(dataset), pool, block_rows * image_bytes)
+        pixels = dataset.map_batches(
+            load,  # type: ignore[arg-type]
+            batch_format="pyarrow",
+            num_cpus=pool.feeder_cpus,
+            compute=ray.data.TaskPoolStrategy(size=pool.feeders),
+        )
+        results = pixels.map_batches(
+            _ModelActor,
+            fn_constructor_args=(work.model_class, shelf, pool, size),
+            batch_format="pyarrow",
+            num_cpus=pool.cpus_each,
+            num_gpus=pool.gpus_each,
+            compute=ray.data.ActorPoolStrategy(size=pool.workers),
+        )
+        with plain_errors():
+            yield from results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+
+
+def _configure(context: ray.data.DataContext, pool: Pool, block_bytes: int) -> None:
+    context.target_max_block_size = block_bytes  # Each block that a loader yields moves on at once.
+    context.max_consecutive_actor_init_deaths = 10 * pool.workers  # Spot machines also go during start-up.
+    # Left alone, fast loaders would fill the whole object store ahead of the actors.
+    ahead = max(16 * (pool.workers + pool.feeders) * block_bytes, 256 * 2**20)
+    context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead)
+
+
+@contextmanager
+def _task_files(folder: str, plan: Plan, rows_each: int) -> Iterator[list[str]]:
+    """The pending items, a file a task, so that the driver holds only names."""
+    scratch, paths = files.join(folder, "_ray"), []
+    files.delete_folder(scratch)
+    try:
+        for number, items in enumerate(plan.pending_items(rows_each)):
+            paths.append(files.join(scratch, f"items-{number:06d}.parquet"))
+            write_parquet(paths[-1], items)
+        yield paths
+    finally:
+        with suppress(OSError):  # The next run clears it.
+            files.delete_folder(scratch)

@@ -1,0 +1,106 @@
+"""Connecting to Ray, and turning its failures into ours."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import ray
+import ray.data
+from ray import exceptions
+
+from ray_caption.distributed.private_cluster import loopback_only, no_cloud_probe
+from ray_caption.distributed.scope import on_scope_exit
+from ray_caption.errors import RayCaptionError, TemporaryError
+from ray_caption.progress import log
+
+_LOST = (
+    exceptions.ObjectLostError,
+    exceptions.RayActorError,
+    exceptions.WorkerCrashedError,
+    exceptions.NodeDiedError,
+    exceptions.LocalRayletDiedError,
+    exceptions.OutOfMemoryError,
+)
+
+
+def connect() -> None:
+    """Use the Ray that this program started, else the cluster in RAY_ADDRESS, else a private one."""
+    if ray.is_initialized():
+        return
+    verbose = log.isEnabledFor(logging.DEBUG)
+    with ExitStack() as stack:
+        options = {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.ERROR}
+        if os.environ.get("RAY_ADDRESS", "local") != "local":
+            stack.callback(ray.shutdown)
+            ray.init(**options)
+        else:
+            stack.enter_context(loopback_only())
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-caption-home-"))
+            stack.callback(ray.shutdown)
+            with no_cloud_probe(home) as real_home:
+                ray.init("local", include_dashboard=False, runtime_env={"env_vars": real_home}, **options)
+        if not verbose:
+            stack.enter_context(_chatter_to(log_path()))
+        on_scope_exit(stack.pop_all())
+
+
+def log_path() -> str:
+    node = ray._private.worker._global_node
+    return os.path.join(node.get_logs_dir_path() if node else tempfile.gettempdir(), "ray-caption.log")
+
+
+@contextmanager
+def _chatter_to(path: str) -> Iterator[None]:
+    handler = logging.FileHandler(path)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    handler.setLevel(logging.INFO)
+    loggers = [logging.getLogger(name) for name in ("ray", "ray.data", "ray.train")]
+    before = [(logger.handlers, logger.propagate) for logger in loggers]
+    for logger in loggers:
+        logger.handlers, logger.propagate = [handler], False
+    try:
+        yield
+    finally:
+        for logger, (handlers, propagate) in zip(loggers, before, strict=True):
+            logger.handlers, logger.propagate = handlers, propagate
+        handler.close()
+
+
+def quiet_context(dataset: ray.data.Dataset) -> ray.data.DataContext:
+    """A dataset's own settings, with Ray's progress bars off."""
+    context = dataset.context
+    context.enable_progress_bars = context.print_on_execution_start = False
+    return context
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(20):
+        if error is None:
+            return
+        yield error
+        workers = list(getattr(error, "worker_failures", {}).values())
+        error = workers[0] if workers else getattr(error, "cause", None) or error.__cause__
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Raise a worker's own error as it was raised there, and a lost worker as a TemporaryError."""
+    try:
+        yield
+    except RayCaptionError as error:
+        if not isinstance(error, exceptions.RayError):
+            raise
+        raise list(_causes(error))[1] from None
+    except Exception as error:
+        causes = list(_causes(error))
+        if ours := [cause for cause in causes if isinstance(cause, RayCaptionError | OSError)]:
+            raise ours[-1] from error
+        last_line = (str(causes[-1]).strip().splitlines() or [""])[-1]
+        if any(isinstance(cause, _LOST) for cause in causes):
+            raise TemporaryError(f"a Ray worker or node was lost ({type(causes[-1]).__name__})") from error
+        raise RayCaptionError(
+            f"A Ray worker failed with {type(causes[-1]).__name__}: {last_line} "
+            f"The logs are in {os.path.dirname(log_path())}; --verbose shows them."
+        ) from error

@@ -1,0 +1,87 @@
+"""Fitting work to a cluster. Reservations always leave room for the tasks that feed the workers, or both would hang."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ray_caption.errors import InputError
+from ray_caption.progress import counted
+
+_WORKERS_SHARE = 0.75
+_BYTES_PER_WORKER = 1.25 * 2**30
+_LEAST_IMAGES_PER_WORKER = 8
+
+
+class Node(NamedTuple):
+    cpus: float
+    gpus: float
+    memory: float
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Some equal workers, and the tasks that feed them."""
+
+    workers: int
+    gpus_each: float
+    cpus_each: float
+    threads: int
+    feeders: int
+    feeder_cpus: float
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpus_each else "cpu"
+
+    def describe(self, gpu_precision: str) -> str:
+        device, precision = ("GPU", gpu_precision) if self.gpus_each else ("CPU", "float32")
+        return f"{device}, {precision}, {counted(self.workers, 'worker')}"
+
+
+def size_inference(nodes: Sequence[Node], images: int, workers: int | None) -> Pool:
+    """Actors may share a GPU."""
+    return _pool(nodes, workers or _default_workers(nodes, images))
+
+
+def size_training(nodes: Sequence[Node], batch_size: int, workers: int | None) -> Pool:
+    workers = workers or _default_workers(nodes, batch_size)
+    gpus = int(sum(node.gpus for node in nodes))
+    if 0 < gpus < workers:
+        raise InputError(
+            f"{workers} training workers need a GPU each, and the cluster has {gpus}. Use --workers {gpus}."
+        )
+    if workers > batch_size:
+        raise InputError(f"{workers} workers cannot share a step of {counted(batch_size, 'image')}. Use fewer workers.")
+    return _pool(nodes, workers)
+
+
+def _default_workers(nodes: Sequence[Node], images: int) -> int:
+    gpus = sum(int(node.gpus) for node in nodes)
+    cores = sum(min(int(node.cpus), int(node.memory // _BYTES_PER_WORKER)) for node in nodes)
+    return max(1, min(gpus or cores, images // _LEAST_IMAGES_PER_WORKER))
+
+
+def _pool(nodes: Sequence[Node], workers: int) -> Pool:
+    cpus, gpus = sum(node.cpus for node in nodes), sum(int(node.gpus) for node in nodes)
+    if cpus < 1:
+        raise InputError("The Ray cluster has no CPUs for tasks. Add a worker node, or start it with --num-cpus.")
+    if gpus:
+        # A GPU worker's own thread is light. The cores go to decoding.
+        gpus_each = _round_down(1 / math.ceil(workers / gpus))
+        return Pool(workers, gpus_each, 0, 1, feeders=int(cpus), feeder_cpus=min(1, max(node.cpus for node in nodes)))
+
+    def room(cpus_each: float) -> int:
+        return sum(int(node.cpus / cpus_each) for node in nodes)
+
+    threads = max((n for n in range(1, int(max(node.cpus for node in nodes)) + 1) if room(n) >= workers), default=1)
+    share = float(threads)
+    while room(share) < workers:
+        share /= 2
+    cpus_each = share * _WORKERS_SHARE
+    cpus_each = math.floor(cpus_each) if cpus_each > 1 else _round_down(cpus_each)
+    return Pool(workers, 0, cpus_each, threads, feeders=workers, feeder_cpus=_round_down(min(share, 1) / 5))
+
+
+def _round_down(amount: float) -> float:
+    return math.floor(amount * 1000) / 1000

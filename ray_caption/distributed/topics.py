@@ -1,0 +1,27 @@
+"""The topic extractor's training, as one task on a GPU or on one node's cores."""
+
+from collections.abc import Callable
+
+import ray
+import torch
+
+from ray_caption.distributed import cluster
+from ray_caption.distributed.relay import relay
+from ray_caption.distributed.runtime import plain_errors
+from ray_caption.distributed.sizing import size_inference
+from ray_caption.learning.topics import TopicResult, TopicTask, learn_topics
+from ray_caption.progress import counted, log
+
+
+def learn_topics_on_cluster(task: TopicTask, on_progress: Callable[[int, int], None]) -> TopicResult:
+    pool = size_inference(cluster.nodes(), len(task.folds), workers=1)
+    log.info("Learning %s on %s", counted(task.present.shape[1], "topic word"), pool.describe("float32"))
+    cluster.warn_if_busy(pool)
+    with relay(on_progress) as (sender,), plain_errors():
+
+        @ray.remote(num_cpus=pool.cpus_each, num_gpus=pool.gpus_each)
+        def learn(task: TopicTask) -> TopicResult:
+            torch.set_num_threads(pool.threads)
+            return learn_topics(task, torch.device(pool.device), sender.now_and_then)
+
+        return ray.get(learn.remote(task))

@@ -1,0 +1,97 @@
+"""Data-parallel training on Ray Train, with each worker's grids streamed from Parquet by Ray Data."""
+
+import functools
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import ray
+import ray.data
+import ray.train
+import ray.train.torch
+import torch
+from numpy.typing import NDArray
+
+from ray_caption.distributed import cluster
+from ray_caption.distributed.relay import relay
+from ray_caption.distributed.runtime import plain_errors, quiet_context
+from ray_caption.distributed.sizing import Pool, size_training
+from ray_caption.learning.grid_store import GridStore
+from ray_caption.learning.loop import Reporter, train_model
+from ray_caption.learning.task import TrainingTask
+from ray_caption.progress import counted, log
+from ray_caption.storage import files
+
+_WINDOWS_AHEAD = 3
+
+
+def train_on_cluster(task: TrainingTask, report: Reporter) -> None:
+    settings = task.run.train
+    pool = size_training(cluster.nodes(), min(settings.batch_size, len(task.training)), settings.workers)
+    log.info("Training on %s with %s", pool.describe("float32"), counted(len(task.training), "image"))
+    cluster.warn_if_busy(pool)
+    shared_task = ray.put(task)
+    with relay(*report) as (on_step, on_epoch):
+
+        def work(device: torch.device) -> None:
+            feed = functools.partial(read_with_ray_data, cpus=pool.feeder_cpus)
+            train_model(ray.get(shared_task), feed, device, Reporter(on_step.now_and_then, on_epoch))
+
+        run_workers(work, pool, files.join(task.folder, "_ray"))
+
+
+def run_workers(work: Callable[[torch.device], None], pool: Pool, scratch: str) -> None:
+    """Run a function on each worker of one torch process group."""
+
+    def start() -> None:
+        torch.set_num_threads(pool.threads)
+        work(ray.train.torch.get_device())
+
+    resources = {"CPU": pool.cpus_each, "GPU": pool.gpus_each}
+    trainer = ray.train.torch.TorchTrainer(
+        start,
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=pool.workers,
+            use_gpu=pool.device == "cuda",
+            resources_per_worker={name: amount for name, amount in resources.items() if amount},
+        ),
+        # Ray resumes any run whose name repeats, whatever its settings. Our own checkpoint does the resuming.
+        run_config=ray.train.RunConfig(name=secrets.token_hex(8), storage_path=scratch),
+    )
+    try:
+        with plain_errors():
+            trainer.fit()
+    finally:
+        with suppress(OSError):
+            files.delete_folder(scratch)
+
+
+def read_with_ray_data(stores: Sequence[GridStore], cpus: float) -> Iterator[NDArray[np.float16]]:
+    """A GridFeed. Each worker has a dataset of its own, as Ray's equal split of a shared one would drop images."""
+    if not stores:
+        return
+    parts, shape = stores[0].parts, stores[0].shape
+
+    def read(windows: pa.Table) -> Iterator[pa.Table]:
+        for places in windows["item"].to_pylist():
+            grids = GridStore(parts, np.frombuffer(places, np.int32).reshape(-1, 3), shape).read()
+            yield pa.table({"grids": pa.array([grids.tobytes()], pa.large_binary())})
+
+    dataset = ray.data.from_items([store.places.tobytes() for store in stores], override_num_blocks=len(stores))
+    options = quiet_context(dataset).execution_options
+    options.preserve_order = True
+    window_bytes = 2 * max(len(store.places) for store in stores) * shape[0] * shape[1]
+    options.resource_limits = ray.data.ExecutionResources.for_limits(
+        object_store_memory=max(_WINDOWS_AHEAD * window_bytes, 2**24)
+    )
+    dataset = dataset.map_batches(
+        read,  # type: ignore[arg-type]
+        batch_format="pyarrow",
+        num_cpus=cpus,
+        compute=ray.data.TaskPoolStrategy(size=1),
+    )
+    for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+        for window in block["grids"]:
+            yield np.frombuffer(window.as_buffer(), np.float16).reshape(-1, *shape)

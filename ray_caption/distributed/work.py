@@ -1,0 +1,51 @@
+"""The stages' way into Ray's batch jobs. Ray is imported only when there turns out to be work for it."""
+
+import functools
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from ray_caption.batch.indexes import build_index, index_path, load_index
+from ray_caption.batch.plan import Plan
+from ray_caption.data.containers import Index
+from ray_caption.models.backbone_files import Preprocessing
+from ray_caption.settings import BatchSettings
+from ray_caption.storage import files
+from ray_caption.storage.entries import FileInfo
+
+_BYTES_WORTH_A_CLUSTER = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class ImageWork:
+    verb: str
+    folder: str
+    """Where the job may keep its `_ray/` folder."""
+    model_class: str
+    """`module:name` of an ImageModel, given by name so that the driver need not import torch."""
+    model_arguments: Sequence[Any]
+    """What the model takes after the device."""
+    preprocessing: Preprocessing
+    settings: BatchSettings
+
+    def execute(self, plan: Plan) -> Generator[pa.Table, None, None]:
+        from ray_caption.distributed.images import process_images
+
+        return process_images(self, plan)
+
+
+def index_containers(output: str, max_bytes: int, containers: Sequence[FileInfo]) -> Iterator[Index]:
+    """Each container's index, in order. The cluster builds the missing ones, unless they are few."""
+    stored = set(files.list_names(files.join(output, "_index"))) if containers else set()
+    is_new = [files.name(index_path(output, container)) not in stored for container in containers]
+    new = [container for container, missing in zip(containers, is_new, strict=True) if missing]
+    build = functools.partial(build_index, output, max_bytes)
+    built: Iterator[Index] = map(build, new)
+    if sum(container.size for container in new) > _BYTES_WORTH_A_CLUSTER:
+        from ray_caption.distributed.cluster import map_in_order
+
+        built = map_in_order(build, new)
+    for container, missing in zip(containers, is_new, strict=True):
+        yield next(built) if missing else load_index(output, container)

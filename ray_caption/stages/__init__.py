@@ -1,0 +1,1 @@
+"""One function a command: it checks its input, then does the work or hands it to `distributed`."""

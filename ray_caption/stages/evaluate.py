@@ -1,0 +1,107 @@
+"""The `evaluate` command."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ray_caption.data.annotations import caption_text, id_text, read_datasets
+from ray_caption.data.text import read_json
+from ray_caption.data.uris import image_name
+from ray_caption.errors import InputError
+from ray_caption.metrics.scores import all_scores
+from ray_caption.progress import counted, log
+from ray_caption.settings import EvaluateSettings, parse
+from ray_caption.stages.output import open_output
+from ray_caption.stages.workdir import WorkDir
+from ray_caption.storage import files
+
+
+class _Described(NamedTuple):
+    names: list[str]
+    """What the image may be known by, surest first."""
+    captions: list[str]
+
+
+def evaluate(captions: files.PathLike, references: files.PathLike, **settings: Any) -> dict[str, float]:
+    """Score a caption output or a COCO results file against annotations or a work folder."""
+    chosen = parse(EvaluateSettings, {**settings, "captions": captions, "references": references})
+    results = list(_read_results(files.resolve(captions)))
+    truth = list(_read_references(files.resolve(references), chosen.split))
+    if not truth:
+        raise InputError(f"{references} has no images in the split {chosen.split}.")
+    matched = _match(results, truth)
+    if not matched:
+        found = f"{results[0].names[0]} among the captions" if results else "no captions"
+        raise InputError(
+            f"No image has both a caption and references: there is {found}, and {truth[0].names[0]} in {references}."
+        )
+    log.info(
+        "Scoring %s; unscored: %s without a caption, %s without references",
+        counted(len(matched), "image"),
+        f"{len(truth) - len(matched):,}",
+        f"{len(results) - len(matched):,}",
+    )
+    if len(matched) == 1:
+        log.warning("CIDEr is always 0 for a single image")
+    return all_scores([result.captions[0] for result in matched.values()], [truth[index].captions for index in matched])
+
+
+def _read_results(path: str) -> Iterator[_Described]:
+    if files.is_folder(path):
+        table, _ = open_output(path)
+        for part in table.read([name for name in ("uri", "caption", "image_id") if name in table.schema.names]):
+            for row in part.to_pylist():
+                if row["caption"] is not None:
+                    ids = [] if row.get("image_id") is None else [str(row["image_id"])]
+                    yield _Described([row["uri"], *ids, image_name(row["uri"])], [row["caption"]])
+        return
+    if files.stat(path) is None:
+        raise InputError(f"{path} does not exist.")
+    entries = read_json(path)
+    try:
+        for entry in entries if isinstance(entries, list) else [None]:
+            key = id_text(entry["image_id"])  # type: ignore[index]
+            yield _Described([key, image_name(key)], [caption_text(entry["caption"])])  # type: ignore[index]
+    except (KeyError, TypeError):
+        raise InputError(f"{path} is not a COCO results file: a list of objects with image_id and caption.") from None
+
+
+def _read_references(path: str, split: str | None) -> Iterator[_Described]:
+    folder = WorkDir(files.parent(path) if files.name(path) == "corpus.parquet" else path)
+    if files.stat(folder.corpus_path):
+        images = [(i.image_id, i.uri, i.split, i.captions) for i in folder.corpus()]
+    else:
+        images = [
+            (f"{d.name}/{i.id}", i.file, i.split or "", i.captions) for d in read_datasets(path) for i in d.images
+        ]
+    for image_id, file, image_split, captions in images:
+        if split in (None, image_split):
+            name = image_name(file)
+            yield _Described([image_id.partition("/")[2], image_id, file, name, posixpath.splitext(name)[0]], captions)
+
+
+def _match(results: Sequence[_Described], truth: Sequence[_Described]) -> dict[int, _Described]:
+    """Each result under the index of its references."""
+    bearers: dict[str, tuple[int, set[int]]] = {}
+    for index, image in enumerate(truth):
+        for rank, name in enumerate(image.names):
+            # One image's id beats another's file name.
+            if name not in bearers or rank < bearers[name][0]:
+                bearers[name] = (rank, set())
+            if rank == bearers[name][0]:
+                bearers[name][1].add(index)
+    matched: dict[int, _Described] = {}
+    for result in results:
+        if (known := next((name for name in result.names if name in bearers), None)) is None:
+            continue
+        index, *others = bearers[known][1]
+        if others:
+            raise InputError(
+                f"{len(others) + 1} images in the references are called {known}, so its caption fits none."
+            )
+        if index in matched:
+            raise InputError(
+                f"{matched[index].names[0]} and {result.names[0]} are two captions for one image. Keep one."
+            )
+        matched[index] = result
+    return matched

@@ -1,0 +1,65 @@
+"""The `export` command."""
+
+import sys
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ray_caption.batch.runs import run_ids
+from ray_caption.data.exports import WRITERS
+from ray_caption.data.sidecars import write_sidecars
+from ray_caption.errors import InputError
+from ray_caption.stages.output import open_output
+from ray_caption.storage import files
+from ray_caption.storage.tables import PartTable
+
+FORMATS = (*WRITERS, "sidecar")
+
+
+def export(
+    output: files.PathLike,
+    format: str,
+    dest: files.PathLike | None = None,
+    *,
+    since: str | int | None = None,
+    overwrite: bool = False,
+) -> int:
+    """Write an output's captions in another format, a part at a time, and return how many rows were written.
+
+    Without `dest`, text formats go to standard output, and sidecars beside their images. `since` keeps only what later
+    runs than that one wrote. `overwrite` lets sidecars replace other text files.
+    """
+    if format not in FORMATS:
+        raise InputError(f"There is no format {format}. Use one of: {', '.join(FORMATS)}.")
+    table, _ = open_output(output)
+    target = files.resolve(dest) if dest is not None else None
+    if target and f"{target}/".startswith(f"{table.folder}/"):
+        raise InputError(f"{dest} is inside the output, where Parquet readers would trip over it. Export elsewhere.")
+    rows = _rows(table, _first_run_after(table, since))
+    if format == "sidecar":
+        every_uri = (uri for part in table.read(["uri"]) for uri in part["uri"].to_pylist())
+        return write_sidecars(rows, every_uri, target, overwrite)
+    if target is None:
+        if format == "parquet":
+            raise InputError("Parquet needs a file to go to. Name it with -o.")
+        sys.stdout.flush()
+        return WRITERS[format](rows, table.schema, sys.stdout.buffer)
+    if files.is_folder(target):
+        raise InputError(f"{dest} is a folder. Name a file for the {format} export.")
+    with files.open_write(target) as file:
+        return WRITERS[format](rows, table.schema, file)
+
+
+def _first_run_after(table: PartTable, since: str | int | None) -> str:
+    if since is None:
+        return ""
+    known = run_ids(table.folder)
+    number = str(since).partition("-")[0].zfill(6)
+    if str(since) not in known and not (str(since).isdigit() and any(run_id[:6] == number for run_id in known)):
+        raise InputError(f"{table.folder} has no run {since}. Its latest runs are: {', '.join(known[-3:])}.")
+    return f"{int(number) + 1:06d}"
+
+
+def _rows(table: PartTable, first_run: str) -> Iterator[pa.Table]:
+    return (part.filter(pc.field("run_id") >= first_run) for part in table.read())

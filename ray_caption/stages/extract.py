@@ -1,0 +1,76 @@
+"""The `extract` command."""
+
+from typing import Any
+
+import safetensors.numpy
+
+from ray_caption.batch.job import list_images, run_job
+from ray_caption.batch.plan import Target
+from ray_caption.batch.runs import Run, next_run_id
+from ray_caption.data.sources import Listing, Source
+from ray_caption.distributed.scope import ray_scope
+from ray_caption.distributed.work import ImageWork
+from ray_caption.errors import InputError
+from ray_caption.models.backbone_files import BackboneFiles, fetch_backbone, fetch_pinned_backbone
+from ray_caption.models.folder import StoredModel, load_model
+from ray_caption.settings import DEFAULT_BACKBONE, ExtractSettings, parse
+from ray_caption.stages.workdir import FeatureSet, TopicSet, WorkDir
+from ray_caption.storage import files, lock
+from ray_caption.storage.documents import fingerprint
+
+
+def extract(workdir: files.PathLike, **settings: Any) -> Run:
+    """Store a feature grid for each image of the corpus that lacks one; with `model`, that model's topics too."""
+    chosen = parse(ExtractSettings, settings)
+    folder = WorkDir.open(workdir)
+    model = load_model(chosen.model) if chosen.model else None
+    backbone = _choose_backbone(folder, chosen, model)
+    features = FeatureSet(backbone=backbone.spec)
+    tables = [folder.features(features.id)]
+    listing = Listing([Source("list", folder.corpus_path)], index_containers=lambda _: [], check_changes=True)
+    work = ImageWork(
+        verb="Extracting",
+        folder=tables[0].folder,
+        model_class="ray_caption.inference.columns:FeatureColumns",
+        model_arguments=(backbone, model),
+        preprocessing=backbone.spec.preprocessing,
+        settings=chosen,
+    )
+    with ray_scope(), lock.hold(tables[0].folder) as confirm_lock, list_images(listing) as plan:
+        features.save(folder.description_path("features", features.id))
+        topics_id = _describe_topics(folder, features.id, model) if model else None
+        tables += [folder.topics(topics_id)] if topics_id else []
+        targets = [Target(table, chosen.retry_failed) for table in tables]
+        run = run_job(
+            plan, listing, targets, work.execute, chosen, run_id=next_run_id(tables), confirm_lock=confirm_lock
+        )
+        folder.set_latest("features", features.id)
+        if topics_id:
+            folder.set_latest("topics", topics_id)
+    return run
+
+
+def _choose_backbone(folder: WorkDir, settings: ExtractSettings, model: StoredModel | None) -> BackboneFiles:
+    if settings.backbone:
+        backbone = fetch_backbone(settings.backbone)
+        if model and model.description.backbone.identity() != backbone.spec.identity():
+            raise InputError(
+                f"The model {settings.model} reads grids of {model.description.backbone.name}, "
+                f"not of {settings.backbone}. Leave out --backbone."
+            )
+        return backbone
+    if model:
+        return fetch_pinned_backbone(model.description.backbone)
+    if latest := folder.latest("features"):
+        return fetch_pinned_backbone(FeatureSet.load(folder.description_path("features", latest)).backbone)
+    return fetch_backbone(DEFAULT_BACKBONE)
+
+
+def _describe_topics(folder: WorkDir, features_id: str, model: StoredModel) -> str:
+    topics_id = fingerprint(features_id, model.id)
+    weights = safetensors.numpy.load(model.weights)
+    extractor = {name.removeprefix("extractor."): weights[name] for name in weights if name.startswith("extractor.")}
+    files.write_bytes(folder.extractor_path(topics_id), safetensors.numpy.save(extractor))
+    description = TopicSet(features=features_id, words=model.description.topic_words, scores={})
+    description.save(folder.description_path("topics", topics_id))
+    return topics_id

@@ -1,0 +1,44 @@
+"""A caption output folder: its rows, and the record of how they are made."""
+
+import pyarrow as pa
+
+from ray_caption.errors import InputError
+from ray_caption.settings import DecodingSettings
+from ray_caption.storage import files
+from ray_caption.storage.documents import Document
+from ray_caption.storage.tables import CAPTIONS, PartTable, open_parquet
+
+RECIPE_FILE = "_captions.json"
+
+
+class Recipe(Document):
+    model_id: str
+    model: str | None
+    """The model as it was named; None for the starter model. A copy of it is kept in the output."""
+    decoding: DecodingSettings
+    stale_before: str = ""
+    """Rows from runs before this one were made by an earlier recipe, and are due to be replaced."""
+
+
+def model_copy_folder(output: str, model_id: str) -> str:
+    return files.join(output, "_model", model_id)
+
+
+def is_output(folder: str) -> bool:
+    return files.stat(files.join(folder, RECIPE_FILE)) is not None
+
+
+def caption_table(folder: str) -> PartTable:
+    """The output's rows, with whatever columns its lists have added."""
+    for part in PartTable(folder, CAPTIONS).parts()[:1]:
+        with open_parquet(part) as parquet:
+            extras = [field for field in parquet.schema_arrow if field.name not in CAPTIONS.names]
+            return PartTable(folder, pa.schema([*CAPTIONS, *extras]))
+    return PartTable(folder, CAPTIONS)
+
+
+def open_output(path: files.PathLike) -> tuple[PartTable, Recipe]:
+    folder = files.resolve(path)
+    if (recipe := Recipe.find(files.join(folder, RECIPE_FILE))) is None:
+        raise InputError(f"{path} is not a caption output. Make one with: ray-caption caption PHOTOS -o {path}")
+    return caption_table(folder), recipe

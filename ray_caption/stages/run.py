@@ -1,0 +1,66 @@
+"""The `run` command."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ray_caption
+from ray_caption.distributed.scope import ray_scope
+from ray_caption.errors import InputError
+from ray_caption.learning.history import MODEL_FOLDER
+from ray_caption.settings import Job
+from ray_caption.stages.job_file import load_job
+from ray_caption.stages.workdir import WorkDir
+from ray_caption.storage import files
+
+_STAGES = ("prepare", "extract", "topics", "train", "caption", "evaluate")
+_REQUIRED = {
+    "prepare": ("datasets", "workdir"),
+    "extract": ("workdir",),
+    "topics": ("workdir",),
+    "train": ("workdir",),
+    "caption": ("input", "output"),
+    "evaluate": ("captions", "references"),
+}
+
+
+def run(
+    job_file: files.PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    on_result: Callable[[str, Any], None] | None = None,
+) -> dict[str, Any]:
+    """Run the stages that a job file has, each for what is left to do. Returns their results by stage.
+
+    `overrides` has dotted keys, such as `train.epochs`. `on_result` hears of each stage as it ends.
+    """
+    job = load_job(job_file, overrides or {})
+    calls = {stage: _arguments(job, stage) for stage in _STAGES if stage in job.model_fields_set}
+    if not calls:
+        raise InputError(f"{job_file} has no stage to run. Add one of: {', '.join(_STAGES)}.")
+    for stage, arguments in calls.items():
+        for name in _REQUIRED[stage]:
+            if not arguments.get(name):
+                key = name if name == "workdir" else f"{stage}.{name}"
+                raise InputError(f"{job_file} needs the setting {key} to run {stage}.")
+    results = {}
+    with ray_scope():
+        for stage, arguments in calls.items():
+            results[stage] = getattr(ray_caption, stage)(**arguments)
+            if on_result:
+                on_result(stage, results[stage])
+    return results
+
+
+def _arguments(job: Job, stage: str) -> dict[str, Any]:
+    """A stage's own settings, over what follows from the rest of the job."""
+    implied: dict[str, Any] = {"workdir": job.workdir}
+    folder = WorkDir(files.resolve(job.workdir)) if job.workdir else None
+    if stage == "train":
+        implied["model"] = job.model.given()
+    elif stage == "caption":
+        implied = {"input": folder.corpus_path} if folder else {}
+        if folder and "train" in job.model_fields_set:
+            implied["model"] = files.join(folder.run_folder(job.train.name), MODEL_FOLDER)
+    elif stage == "evaluate":
+        implied = {"captions": job.caption.output, "references": job.workdir, "split": job.caption.split}
+    return implied | getattr(job, stage).given()

@@ -1,0 +1,66 @@
+"""The `status` command. It takes no lock and starts no Ray, so it is safe beside a running job."""
+
+from collections import Counter
+from typing import Any
+
+from ray_caption.batch.runs import last_run
+from ray_caption.data.corpus import SPLITS
+from ray_caption.errors import InputError
+from ray_caption.learning.history import RUN_FILE, TrainingRun
+from ray_caption.stages.output import is_output, open_output
+from ray_caption.stages.workdir import FeatureSet, TopicSet, WorkDir
+from ray_caption.storage import files, lock
+from ray_caption.storage.tables import PartTable, read_parquet
+
+
+def status(path: files.PathLike) -> dict[str, Any]:
+    """The progress of a caption output or a work folder, as JSON values."""
+    folder = files.resolve(path)
+    if is_output(folder):
+        table, recipe = open_output(folder)
+        return {"kind": "captions", "model_id": recipe.model_id, **_table_status(table, recipe.stale_before)}
+    if files.stat(WorkDir(folder).corpus_path):
+        return _workdir_status(WorkDir(folder))
+    raise InputError(f"{path} is neither a caption output nor a work folder.")
+
+
+def _table_status(table: PartTable, stale_before: str = "") -> dict[str, Any]:
+    running, run = lock.is_held(table.folder), last_run(table.folder)
+    kinds: Counter[str | None] = Counter()
+    stale = 0
+    for part in table.read(["error_kind", "run_id"]):
+        kinds.update(part["error_kind"].to_pylist())
+        stale += sum(run_id < stale_before for run_id in part["run_id"].to_pylist())
+    return {
+        "state": "running" if running else "finished" if run and run.state == "finished" else "stopped",
+        "rows": kinds.total(),
+        "succeeded": kinds.pop(None, 0),
+        "failures": dict(kinds),
+        "awaiting_upgrade": stale,
+        "left": run.planned - run.succeeded - run.failed if run else None,
+        "last_run": run.model_dump(exclude={"state"}) if run else None,
+    }
+
+
+def _workdir_status(folder: WorkDir) -> dict[str, Any]:
+    splits = Counter(read_parquet(folder.corpus_path, ["split"])["split"].to_pylist())
+    found: dict[str, Any] = {"features": {}, "topics": {}, "runs": {}}
+    for name in files.list_names(files.join(folder.path, "features")):
+        if features := FeatureSet.find(folder.description_path("features", name)):
+            found["features"][name] = {"backbone": features.backbone.name, **_table_status(folder.features(name))}
+    for name in files.list_names(files.join(folder.path, "topics")):
+        if topics := TopicSet.find(folder.description_path("topics", name)):
+            found["topics"][name] = {"features": topics.features, "words": len(topics.words), "scores": topics.scores}
+    for name in files.list_names(files.join(folder.path, "runs")):
+        if run := TrainingRun.find(files.join(folder.run_folder(name), RUN_FILE)):
+            found["runs"][name] = {
+                "state": "running"
+                if lock.is_held(folder.run_folder(name))
+                else "finished"
+                if run.finished
+                else "stopped",
+                "epochs": len(run.epochs),
+                "planned_epochs": run.train.epochs,
+                "validation_cider": run.epochs[run.best_epoch - 1].cider if run.epochs else None,
+            }
+    return {"kind": "workdir", "images": {split: splits[split] for split in SPLITS}, **found}
