@@ -26,6 +26,7 @@ class PartWriter:
         self._open_part_changed = False
         self._replacements: dict[int, list[pa.Table]] = defaultdict(list)
         self._held_replacements = 0
+        self._carried_over: set[str] = set()
 
     def add(self, block: pa.Table) -> pa.Table:
         """Take the rows that the table still lacks, and return them. A row that comes twice is dropped."""
@@ -35,6 +36,7 @@ class PartWriter:
         stamped = block
         for name, value in {"run_id": self._run_id, **self._backlog.target.stamp}.items():
             stamped = stamped.append_column(name, pa.repeat(value, len(block)))
+        self._carried_over = set(self._table.schema.names) - set(stamped.column_names)
         stamped = conform(stamped, self._table.schema)
 
         if (places == NEW).any():
@@ -73,6 +75,10 @@ class PartWriter:
     def _rewrite(self, part: int, outgoing: pa.Array, incoming: pa.Table) -> None:
         path = self._backlog.parts[part]
         old = conform(read_parquet(path), self._table.schema)
+        # A list's columns outlive a later run whose input does not have them.
+        for name in self._carried_over:
+            values = old[name].take(pc.index_in(incoming["uri"], value_set=old["uri"].combine_chunks()))
+            incoming = incoming.set_column(old.column_names.index(name), name, values)
         rows = pa.concat_tables([old.filter(pc.invert(pc.is_in(old["uri"], value_set=outgoing))), incoming])
         self._confirm_lock()
         if len(rows):

@@ -43,7 +43,7 @@ def index_container(path: str, max_bytes: int) -> Index:
             rows[row[0]] = row  # As when unpacking, the last member of a name wins.
     except (OSError, tarfile.TarError, InputError, pa.ArrowException) as error:
         problem = error
-    columns = list(zip(*rows.values(), strict=True)) or [[] for _ in ITEMS]
+    columns = list(zip(*rows.values(), strict=True)) or [() for _ in ITEMS]
     return Index(pa.table(columns, schema=ITEMS), problem)
 
 

@@ -1,5 +1,6 @@
 """Decoding in a child process, so that a file that crashes or hangs a decoder costs only its own row."""
 
+import atexit
 import json
 import os
 import signal
@@ -25,6 +26,7 @@ class DecoderProcess:
     def __init__(self, options: DecodeOptions, seconds: float) -> None:
         self._options, self._seconds = options, seconds
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        atexit.register(self.close)
 
     def decode(self, data: bytes) -> bytes:
         """Like `decode_image`. Raises TooManyPixelsError, ValueError, TimeoutError or DecoderCrashedError."""
@@ -73,6 +75,7 @@ class DecoderProcess:
             process, connection = self._child
             self._child = None
             connection.close()
+            process.kill()
             process.wait()
 
 

@@ -73,5 +73,5 @@ def on_shelf(value: Any) -> Iterator[str]:
 
 
 def take_from_shelf(name: str) -> Any:
-    (reference,) = ray.get(ray.get_actor(name).take.remote())
-    return ray.get(reference)
+    references: list[Any] = ray.get(ray.get_actor(name).take.remote())
+    return ray.get(references[0])

@@ -62,7 +62,7 @@ def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, Non
         dataset = ray.data.from_items(task_files, override_num_blocks=len(task_files))
         _configure(quiet_context(dataset), pool, block_rows * image_bytes)
         pixels = dataset.map_batches(
-            load,  # type: ignore[arg-type]
+            load,
             batch_format="pyarrow",
             num_cpus=pool.feeder_cpus,
             compute=ray.data.TaskPoolStrategy(size=pool.feeders),

@@ -2,9 +2,13 @@
 
 import logging
 import os
+import signal
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import ray
 import ray.data
@@ -31,7 +35,10 @@ def connect() -> None:
         return
     verbose = log.isEnabledFor(logging.DEBUG)
     with ExitStack() as stack:
-        options = {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.ERROR}
+        options: dict[str, Any] = {
+            "log_to_driver": verbose,
+            "logging_level": logging.INFO if verbose else logging.ERROR,
+        }
         if os.environ.get("RAY_ADDRESS", "local") != "local":
             stack.callback(ray.shutdown)
             ray.init(**options)
@@ -41,6 +48,9 @@ def connect() -> None:
             stack.callback(ray.shutdown)
             with no_cloud_probe(home) as real_home:
                 ray.init("local", include_dashboard=False, runtime_env={"env_vars": real_home}, **options)
+        if threading.current_thread() is threading.main_thread():
+            # Ray's own handler prints a native stack trace, though a spot machine's SIGTERM is no crash.
+            signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         if not verbose:
             stack.enter_context(_chatter_to(log_path()))
         on_scope_exit(stack.pop_all())

@@ -1,4 +1,4 @@
-"""Fitting work to a cluster. Reservations always leave room for the tasks that feed the workers, or both would hang."""
+"""Fitting work to a cluster. If workers left no room for the tasks that feed them, both would hang."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,9 @@ from typing import NamedTuple
 from ray_caption.errors import InputError
 from ray_caption.progress import counted
 
-_WORKERS_SHARE = 0.75
+# Feeders reserve next to nothing, and workers a little less than their cores. Then neither can crowd the other out,
+# not even on the last node of a cluster that has shrunk.
+_WORKERS_SHARE, _FEEDERS_SHARE = 0.97, 0.005
 _BYTES_PER_WORKER = 1.25 * 2**30
 _LEAST_IMAGES_PER_WORKER = 8
 
@@ -78,10 +80,9 @@ def _pool(nodes: Sequence[Node], workers: int) -> Pool:
     share = float(threads)
     while room(share) < workers:
         share /= 2
-    cpus_each = share * _WORKERS_SHARE
-    cpus_each = math.floor(cpus_each) if cpus_each > 1 else _round_down(cpus_each)
-    return Pool(workers, 0, cpus_each, threads, feeders=workers, feeder_cpus=_round_down(min(share, 1) / 5))
+    feeder_cpus = _round_down(min(share, 1) * _FEEDERS_SHARE)
+    return Pool(workers, 0, _round_down(share * _WORKERS_SHARE), threads, feeders=workers, feeder_cpus=feeder_cpus)
 
 
 def _round_down(amount: float) -> float:
-    return math.floor(amount * 1000) / 1000
+    return max(1, math.floor(amount * 10_000)) / 10_000  # Ray counts in ten-thousandths.

@@ -2,8 +2,11 @@
 
 import functools
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +27,8 @@ from ray_caption.learning.task import TrainingTask
 from ray_caption.progress import counted, log
 from ray_caption.storage import files
 
-_WINDOWS_AHEAD = 3
+_BYTES_AHEAD = 400 * 2**20
+_MOST_WINDOWS_AHEAD = 16
 
 
 def train_on_cluster(task: TrainingTask, report: Reporter) -> None:
@@ -69,7 +73,11 @@ def run_workers(work: Callable[[torch.device], None], pool: Pool, scratch: str) 
 
 
 def read_with_ray_data(stores: Sequence[GridStore], cpus: float) -> Iterator[NDArray[np.float16]]:
-    """A GridFeed. Each worker has a dataset of its own, as Ray's equal split of a shared one would drop images."""
+    """A GridFeed: Ray Data reads the next few windows into the object store while these are in use.
+
+    Each worker has datasets of its own, as Ray's equal split of a shared one would drop images. They are short,
+    because the executor of a dataset that waits for its reader spins, and took two thirds of the trainer's speed.
+    """
     if not stores:
         return
     parts, shape = stores[0].parts, stores[0].shape
@@ -79,19 +87,22 @@ def read_with_ray_data(stores: Sequence[GridStore], cpus: float) -> Iterator[NDA
             grids = GridStore(parts, np.frombuffer(places, np.int32).reshape(-1, 3), shape).read()
             yield pa.table({"grids": pa.array([grids.tobytes()], pa.large_binary())})
 
-    dataset = ray.data.from_items([store.places.tobytes() for store in stores], override_num_blocks=len(stores))
-    options = quiet_context(dataset).execution_options
-    options.preserve_order = True
+    def fetch(group: Sequence[GridStore]) -> list[Any]:
+        dataset = ray.data.from_items([store.places.tobytes() for store in group], override_num_blocks=len(group))
+        quiet_context(dataset).execution_options.preserve_order = True
+        readers = ray.data.TaskPoolStrategy(size=readers_at_once)
+        return dataset.map_batches(read, batch_format="pyarrow", num_cpus=cpus, compute=readers).to_arrow_refs()
+
     window_bytes = 2 * max(len(store.places) for store in stores) * shape[0] * shape[1]
-    options.resource_limits = ray.data.ExecutionResources.for_limits(
-        object_store_memory=max(_WINDOWS_AHEAD * window_bytes, 2**24)
-    )
-    dataset = dataset.map_batches(
-        read,  # type: ignore[arg-type]
-        batch_format="pyarrow",
-        num_cpus=cpus,
-        compute=ray.data.TaskPoolStrategy(size=1),
-    )
-    for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
-        for window in block["grids"]:
-            yield np.frombuffer(window.as_buffer(), np.float16).reshape(-1, *shape)
+    count = max(1, min(_BYTES_AHEAD // window_bytes, _MOST_WINDOWS_AHEAD))
+    # On a CPU the readers share the trainer's cores, and one keeps up.
+    readers_at_once = count if torch.cuda.is_available() else 1
+    with ThreadPoolExecutor(1) as background:
+        coming = background.submit(fetch, stores[:count])
+        for start in range(count, len(stores) + count, count):
+            blocks = deque(coming.result())
+            if start < len(stores):
+                coming = background.submit(fetch, stores[start : start + count])
+            while blocks:
+                for window in ray.get(blocks.popleft())["grids"]:
+                    yield np.frombuffer(window.as_buffer(), np.float16).reshape(-1, *shape)

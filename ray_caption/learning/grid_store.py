@@ -51,7 +51,7 @@ def locate_grids(table: PartTable, uris: Sequence[str]) -> Located:
             places = [(number, group, row) for group, size in enumerate(sizes) for row in range(size)]
             for place, row in zip(places, parquet.read(["uri", "shape", "source_version"]).to_pylist(), strict=True):
                 rows[row["uri"]] = (place, row["source_version"]) if row["shape"] else None
-                shape = tuple(row["shape"] or shape)
+                shape = (row["shape"][0], row["shape"][1]) if row["shape"] else shape
     found = {uri: row for uri in uris if (row := rows.get(uri))}
     return Located(
         GridStore(parts, np.array([place for place, _ in found.values()], np.int32).reshape(-1, 3), shape),

@@ -76,7 +76,8 @@ def list_names(folder: str) -> list[str]:
 def walk(folder: str, on_unreadable: OnUnreadable, depth: int | None) -> Iterator[FileInfo]:
     visited: set[tuple[int, int]] = set()
     # Linked folders wait until the real ones are done, so that a photo with two paths gets its real one.
-    folders, linked = [folder], []
+    folders = [folder]
+    linked: list[str] = []
     while folders or linked:
         current = folders.pop() if folders else linked.pop(0)
         try:
@@ -88,7 +89,7 @@ def walk(folder: str, on_unreadable: OnUnreadable, depth: int | None) -> Iterato
         except OSError as error:
             on_unreadable(current, error)
             continue
-        children = []
+        children: list[str] = []
         descend = depth is None or current.rstrip("/").count("/") - folder.rstrip("/").count("/") < depth
         for name in names:
             path = os.path.join(current, name)

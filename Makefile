@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+SAMPLES := astronaut.png camera.png chelsea.png coffee.png motorcycle_left.png rocket.jpg
+
+.PHONY: demo test lint backbone
+
+# Captions the photos that come with scikit-image, or those in PHOTOS=dir.
+demo: $(INSTALLED)
+	@if [ -n "$$PHOTOS" ]; then set -- "$$PHOTOS"; else \
+		folder=$$($(BIN)/python -c 'import skimage.data; print(skimage.data.__path__[0])'); \
+		for name in $(SAMPLES); do set -- "$$@" "$$folder/$$name"; done; fi; \
+	$(BIN)/ray-caption caption -o work/demo --overwrite --show 1000 -- "$$@"
+
+test: $(INSTALLED)
+	-@$(MAKE) --no-print-directory backbone
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The tests never leave this machine, so those with real weights need them in the hub's cache beforehand.
+backbone: $(INSTALLED)
+	$(BIN)/python -c 'from ray_caption.models.backbone_files import fetch_backbone; fetch_backbone("timm/resnet50.a1_in1k")'
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,89 @@
+import ipaddress
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.support.scenes import write_photos
+
+# Runs in every Python process of the job. It notes each address, and stops the call unless that is loopback.
+WATCH = """
+import os, sys
+
+def watch(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    with open(os.environ["WATCH_LOG"], "a") as log:
+        print(host, os.path.basename(sys.argv[0]), file=log)
+    if host not in ("127.0.0.1", "::1", "localhost"):
+        raise OSError("not loopback")
+
+sys.addaudithook(watch)
+"""
+
+
+def listening(process):
+    found = set()
+    for member in [process, *process.children(recursive=True)]:
+        try:
+            found |= {(c.laddr.ip, member.name()) for c in member.net_connections("tcp") if c.status == "LISTEN"}
+        except psutil.Error:
+            continue
+    return found
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+@pytest.mark.ray
+def test_the_private_ray_stays_on_loopback_and_out_of_the_users_home(tmp_path, tiny_model):
+    home, log = tmp_path / "home", tmp_path / "addresses"
+    home.mkdir()
+    (tmp_path / "sitecustomize.py").write_text(WATCH)
+    write_photos(tmp_path / "photos", range(3))
+    bare = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "GLOO_"))}
+    job = psutil.Popen(
+        [
+            sys.executable,
+            "-m",
+            "ray_caption",
+            "caption",
+            tmp_path / "photos",
+            "-o",
+            tmp_path / "out",
+            "--model",
+            tiny_model,
+        ],
+        env=bare | {"HOME": str(home), "PYTHONPATH": str(tmp_path), "WATCH_LOG": str(log)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    listeners = set()
+    for _ in range(1000):
+        if job.poll() is not None:
+            break
+        listeners |= listening(job)
+        time.sleep(0.3)
+    else:
+        job.kill()
+    printed, messages = job.communicate()
+
+    assert job.returncode == 0, messages
+    assert [line.split()[0] for line in printed.splitlines()] == ["0.jpg", "1.jpg", "2.jpg"]
+    assert messages.splitlines()[0].startswith("Captioning 3 images on ")
+    assert len(messages.splitlines()) <= 3, "Ray's own messages belong in the log file"
+    assert {"gcs_server", "raylet"} <= {name for _, name in listeners}
+    assert [listener for listener in listeners if not is_loopback(listener[0])] == []
+    assert {line.split()[0] for line in log.read_text().splitlines()} <= {"127.0.0.1", "::1", "localhost"}
+    assert not (home / "ray_bootstrap_config.yaml").exists()
+    assert not (home / ".ray").exists()

@@ -1,0 +1,46 @@
+import pytest
+
+from ray_caption import InputError
+from ray_caption.distributed.sizing import Node, size_inference, size_training
+
+GB = 2**30
+CLUSTERS = {
+    "one core": [Node(1, 0, 8 * GB)],
+    "laptop": [Node(2, 0, 8 * GB)],
+    "uneven": [Node(0, 0, GB), Node(3, 0, 8 * GB), Node(16, 0, 64 * GB)],
+    "one core, two GPUs": [Node(1, 2, 64 * GB)],
+    "mixed": [Node(8, 4, 64 * GB), Node(32, 0, 64 * GB)],
+}
+
+
+@pytest.mark.parametrize("cluster", CLUSTERS)
+@pytest.mark.parametrize("workers", [None, 1, 2, 3, 7, 64])
+def test_all_workers_fit_with_room_for_a_feeder(cluster, workers):
+    nodes = CLUSTERS[cluster]
+    pool = size_inference(nodes, 10**6, workers)
+    assert pool.workers == (workers or pool.workers)
+    room = [int(node.gpus / pool.gpus_each if pool.gpus_each else node.cpus / pool.cpus_each) for node in nodes]
+    assert sum(room) >= pool.workers
+    left = [node.cpus - min(fit, pool.workers) * pool.cpus_each for node, fit in zip(nodes, room, strict=True)]
+    assert max(left) >= pool.feeder_cpus > 0
+
+
+def test_defaults():
+    assert size_inference(CLUSTERS["mixed"], 10**6, None).describe("float16") == "GPU, float16, 4 workers"
+    assert size_inference(CLUSTERS["laptop"], 10**6, None).describe("float16") == "CPU, float32, 2 workers"
+    assert size_inference([Node(64, 0, 5 * GB)], 10**6, None).workers == 4
+    few = size_inference(CLUSTERS["laptop"], 10, None)
+    assert (few.workers, few.threads) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "workers", "message"),
+    [
+        (CLUSTERS["mixed"], 5, "cluster has 4"),
+        (CLUSTERS["laptop"], 17, "fewer workers"),
+        ([Node(0, 0, GB)], 1, "no CPUs"),
+    ],
+)
+def test_what_cannot_fit_is_said(nodes, workers, message):
+    with pytest.raises(InputError, match=message):
+        size_training(nodes, 16, workers)

@@ -1,0 +1,41 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from ray_caption import InputError
+from ray_caption.distributed import cluster
+from ray_caption.distributed.sizing import size_training
+from ray_caption.distributed.training import run_workers
+from ray_caption.learning import team
+from ray_caption.learning.batches import make_batch
+from ray_caption.learning.loop import backward
+from ray_caption.models.simnet import SimNet
+from ray_caption.settings import ModelSettings
+from tests.support.tiny import SIZES
+
+
+def test_two_workers_produce_the_gradient_of_one(ray_cluster, tmp_path):
+    def gradient(images):
+        torch.manual_seed(0)
+        model = SimNet(ModelSettings(**SIZES), 8, 12)
+        grids, topics = torch.randn(5, 4, 8), torch.randint(4, 12, (5, 2))
+        # The shares hold very different numbers of words, so a mean of means would not pass.
+        captions = [[[1, *torch.randint(4, 12, (1 + 3 * n,)).tolist(), 2]] * (1 + n % 2) for n in range(5)]
+        batch = make_batch(grids[images], topics[images], [captions[image] for image in images])
+        backward(team.share_gradients(model), batch, label_smoothing=0.1)
+        return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+
+    def work(device):
+        save_file(gradient([[0, 1], [2, 3, 4]][team.rank()]), tmp_path / f"{team.rank()}.safetensors")
+
+    run_workers(work, size_training(cluster.nodes(), 16, 2), str(tmp_path / "_ray"))
+    for rank in (0, 1):
+        torch.testing.assert_close(load_file(tmp_path / f"{rank}.safetensors"), gradient([0, 1, 2, 3, 4]))
+
+
+def test_a_workers_own_error_reaches_the_user(ray_cluster, tmp_path):
+    def work(device):
+        raise InputError("The checkpoint is damaged.")
+
+    with pytest.raises(InputError, match="^The checkpoint is damaged.$"):
+        run_workers(work, size_training(cluster.nodes(), 16, 1), str(tmp_path / "_ray"))

@@ -1,0 +1,84 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import ray_caption
+from ray_caption import InputError, RayCaptionError
+from ray_caption.learning import loop
+from ray_caption.learning.history import TrainingRun
+from ray_caption.learning.windows import read_here
+from ray_caption.models.folder import load_model
+from ray_caption.stages import train as train_stage
+from tests.support.scenes import write_dataset
+from tests.support.tiny import SIZES
+
+
+@pytest.fixture
+def work(tmp_path):
+    return tmp_path / "work"
+
+
+@pytest.fixture
+def train(tmp_path, work, in_process, tiny_model, monkeypatch):
+    """`ray_caption.train` with its one worker in this process."""
+    ray_caption.prepare(write_dataset(tmp_path / "data", 24, 5), work, min_count=1)
+    ray_caption.extract(work, model=tiny_model)
+
+    def run(on_step=lambda step, steps: None, model=SIZES | {"dropout": 0.2}, **settings):
+        def here(task, report):
+            loop.train_model(task, read_here, torch.device("cpu"), report._replace(on_step=on_step))
+
+        monkeypatch.setattr(train_stage, "train_on_cluster", here)
+        return ray_caption.train(work, model=model, **{"epochs": 4, "patience": 9, "batch_size": 8} | settings)
+
+    return run
+
+
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(train, work):
+    def stop(step, steps):
+        if step == 8:
+            raise KeyboardInterrupt
+
+    train(name="unbroken")
+    with pytest.raises(KeyboardInterrupt):
+        train(stop, name="broken")
+    assert ray_caption.status(work)["runs"]["broken"] | {"validation_cider": 0} == {
+        "state": "stopped",
+        "epochs": 2,
+        "planned_epochs": 4,
+        "validation_cider": 0,
+    }
+    steps = []
+    train(lambda step, _: steps.append(step), name="broken")
+    assert steps == list(range(7, 13))
+    broken, unbroken = (load_file(work / "runs" / name / "checkpoint.safetensors") for name in ("broken", "unbroken"))
+    del broken["run"], unbroken["run"]
+    torch.testing.assert_close(broken, unbroken, rtol=0, atol=0)
+
+
+def test_training_stops_early_and_keeps_the_best_model(train, work, monkeypatch):
+    scores = iter([0.2, 0.5, 0.4, 0.3, 0.9])
+    monkeypatch.setattr(loop, "cider", lambda captions, references: next(scores))
+    summary = train(epochs=9, patience=2)
+    assert (summary.epochs, summary.best_epoch, summary.validation_cider) == (4, 2, 0.5)
+    assert load_model(summary.model).description.scores == {"val_CIDEr": 0.5}
+    assert train(pytest.fail, epochs=9, patience=2) == summary
+
+
+def test_a_run_can_be_lengthened_but_not_mixed(train, work, tmp_path):
+    train(epochs=1)
+    assert train(epochs=2, batch_size=6).epochs == 2
+    with pytest.raises(InputError, match="learning rate 0.002, not 0.1.*--overwrite"):
+        train(learning_rate=0.1)
+    with pytest.raises(InputError, match="hidden size 32, not 8"):
+        train(model=SIZES | {"dropout": 0.2, "hidden_size": 8})
+    ray_caption.prepare(tmp_path / "data", work, min_count=15)
+    with pytest.raises(InputError, match="other images, captions or topics"):
+        train()
+    train(epochs=1, overwrite=True)
+    assert len(TrainingRun.load(str(work / "runs/default/run.json")).epochs) == 1
+
+
+def test_a_diverged_run_says_so(train):
+    with pytest.raises(RayCaptionError, match="loss became.*learning_rate"):
+        train(learning_rate=1e38)

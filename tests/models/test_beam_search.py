@@ -1,0 +1,125 @@
+import itertools
+import math
+
+import pytest
+import torch
+
+from ray_caption.data.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
+from ray_caption.models.beam_search import beam_search, cannot_end_on
+from ray_caption.models.decoder import Step
+from ray_caption.models.simnet import SimNet
+from ray_caption.settings import ModelSettings
+from tests.support.tiny import SIZES
+
+
+def random_simnet(vocabulary, images, seed):
+    torch.manual_seed(seed)
+    model = SimNet(ModelSettings(**SIZES), 8, len(vocabulary)).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.mul_(4)
+    return model, torch.randn(images, 4, 8), torch.randint(4, len(vocabulary), (images, 2))
+
+
+def log_probability(model, grid, topics, tokens):
+    encoded = model.encode(grid[None], topics[None])
+    state, total = model.start(encoded, 1), 0.0
+    for word, following in itertools.pairwise([START, *tokens]):
+        step = model.step(encoded, state, torch.tensor([word]))
+        state, total = step.state, total + float(step.log_probabilities[0, following])
+    return total
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_wide_beam_equals_exhaustive_search(seed):
+    vocabulary = Vocabulary(["a", "dog", "runs"])
+    model, grids, topics = random_simnet(vocabulary, 3, seed)
+    allowed = [
+        [*vocabulary.ids(words), END]
+        for length in (1, 2, 3)
+        for words in itertools.product(vocabulary.words, repeat=length)
+        if words[-1] != "a"
+    ]
+    found = beam_search(model, model.encode(grids, topics), cannot_end_on(vocabulary), beams=108, max_words=4, keep=5)
+    for image in range(3):
+        best = sorted(((log_probability(model, grids[image], topics[image], t), t) for t in allowed), reverse=True)[:5]
+        assert [[t for t in row if t != PAD] for row in found.tokens[image].tolist()] == [t for _, t in best]
+        assert found.log_probability[image].tolist() == pytest.approx([score for score, _ in best], abs=1e-4)
+
+
+def test_an_image_gets_the_same_caption_in_any_batch():
+    vocabulary = Vocabulary(["a", "on", *(f"word{n}" for n in range(9))])
+    model, grids, topics = random_simnet(vocabulary, 24, seed=5)
+
+    def search(images):
+        encoded = model.encode(grids[images], topics[images])
+        return beam_search(model, encoded, cannot_end_on(vocabulary), beams=3, max_words=8, keep=2).tokens.tolist()
+
+    alone = [search([image])[0] for image in range(24)]
+    assert len({sum(token != PAD for token in best) for best, _ in alone}) > 1, "captions should end at different steps"
+    assert search(list(range(24))) == alone
+    assert search([17, 3, 9]) == [alone[17], alone[3], alone[9]]
+
+
+class Scripted:
+    """A decoder whose next-word probabilities are a function of the words so far."""
+
+    vocabulary = Vocabulary(["a", "dog", "on", "sofa", "the"])
+
+    def __init__(self, script):
+        self.script = script
+
+    def start(self, encoded, width):
+        return (torch.empty(width, 0, dtype=torch.long),)
+
+    def step(self, encoded, state, words):
+        history = torch.cat([state[0], words[:, None]], dim=1)
+        chances = [self.script(self.vocabulary.text(row)) for row in history.tolist()]
+        table = torch.tensor([[chance.get(token, 1e-6) for token in self.vocabulary.tokens] for chance in chances])
+        return Step(table.log(), (history,), {})
+
+    def search(self, beams=3, max_words=8, keep=1):
+        return beam_search(self, None, cannot_end_on(self.vocabulary), beams, max_words, keep)
+
+    def caption(self, **options):
+        return self.vocabulary.text(self.search(**options).tokens[0, 0].tolist())
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_when_the_end_never_wins_the_best_unfinished_caption_is_given(beams):
+    decoder = Scripted(lambda text: {"dog": 0.6, "sofa": 0.3, "on": 0.05, "<end>": 1e-9})
+    assert decoder.caption(beams=beams, max_words=4) == "dog dog dog dog"
+    assert decoder.search(beams, 4).mean_log_probability().item() == pytest.approx(math.log(0.6))
+
+
+@pytest.mark.parametrize("special", [UNKNOWN, PAD, START])
+def test_special_tokens_are_never_emitted(special):
+    token = Scripted.vocabulary.tokens[special]
+    decoder = Scripted(lambda text: {token: 0.9, "<end>" if text else "dog": 0.09})
+    assert decoder.search().tokens[0, 0].tolist() == [5, END, *[PAD] * 7]
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_no_caption_ends_on_an_article_or_a_preposition(beams):
+    script = {
+        "": {"a": 1},
+        "a": {"dog": 1},
+        "a dog": {"on": 1},
+        "a dog on": {"<end>": 0.6, "a": 0.4},
+        "a dog on a": {"<end>": 0.9, "sofa": 0.1},
+    }
+    assert Scripted(lambda text: script.get(text, {"<end>": 1})).caption(beams=beams) == "a dog on a sofa"
+
+
+def test_nor_does_a_caption_that_is_cut_off():
+    decoder = Scripted(lambda text: {"the": 0.9, "dog": 0.05, "on": 0.04, "<end>": 0})
+    assert decoder.caption(max_words=3) == "the the dog"
+
+
+def test_no_caption_is_empty():
+    assert Scripted(lambda text: {"<end>": 0.99, "dog": 0.01}).caption() == "dog"
+
+
+def test_a_beam_finds_what_greedy_search_misses():
+    script = {"": {"dog": 0.6, "sofa": 0.4}, "dog": {"<end>": 0.4, "on": 0.3, "a": 0.3}, "sofa": {"<end>": 1}}
+    decoder = Scripted(lambda text: script.get(text, {}))
+    assert (decoder.caption(beams=1), decoder.caption(beams=2)) == ("dog", "sofa")
