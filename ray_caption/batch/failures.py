@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ray_caption.batch.runs import Run
 from ray_caption.errors import RayCaptionError, TemporaryError
 from ray_caption.storage.tables import ErrorKind
 
@@ -50,11 +51,12 @@ class FailureWatch:
                 "Mend that and pass --retry-failed, or go on with --set max_failed_share=1."
             )
 
-    def check_at_end(self, listed: int) -> None:
+    def check_at_end(self, run: Run) -> None:
         if unreachable := self.kinds[ErrorKind.UNREACHABLE]:
             raise TemporaryError(
                 f"{unreachable:,} of the reads failed for a reason that may pass. Run the same command again. "
                 f"The first was {self._examples[ErrorKind.UNREACHABLE]}"
             )
-        if self.kinds.total() == listed and self._max_share < 1:
-            raise RayCaptionError(f"No image could be read. {self.commonest()}")
+        if run.failed + run.failed_earlier == run.listed and self._max_share < 1:
+            cause = self.commonest() if self.kinds else "The rows say why; mend that and pass --retry-failed."
+            raise RayCaptionError(f"No image could be read. {cause}")

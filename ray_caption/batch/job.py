@@ -8,13 +8,14 @@ from contextlib import closing, contextmanager, suppress
 import pyarrow as pa
 
 from ray_caption.batch.failures import FailureWatch
-from ray_caption.batch.plan import Plan, Target
+from ray_caption.batch.plan import DONE, Plan, Target
 from ray_caption.batch.runs import Run
 from ray_caption.batch.writer import PartWriter
 from ray_caption.data.sources import Listing
 from ray_caption.errors import InputError, TemporaryError
 from ray_caption.progress import counted, log, meter
 from ray_caption.settings import BatchSettings
+from ray_caption.storage import files
 
 Executor = Callable[[Plan], Generator[pa.Table, None, None]]
 """Yields result rows for a plan's pending items. Raises TemporaryError when it is worth calling again."""
@@ -30,7 +31,8 @@ def list_images(listing: Listing) -> Iterator[Plan]:
             plan.add_listing(listing, shown.update)
         if not plan.listed:
             _warn_of_unreadable(listing)
-            where = ", ".join(source.pattern.pattern if source.pattern else source.path for source in listing.sources)
+            _check_listing_outage(listing)
+            where = ", ".join(files.join(s.path, s.glob) if s.glob else s.path for s in listing.sources)
             others = f" ({counted(listing.skipped, 'other file')} skipped)" if listing.skipped else ""
             raise InputError(f"No images were found in {where}{others}.")
         yield plan
@@ -55,6 +57,8 @@ def run_job(
         run_id=run_id,
         listed=plan.listed - plan.repeated,
         planned=plan.count_pending(),
+        failed_earlier=int((plan.backlogs[0].failed_before & (plan.backlogs[0].places == DONE)).sum()),
+        unreadable=len(listing.unreadable),
         skipped=listing.skipped,
         vanished=plan.backlogs[0].vanished if complete else 0,
     )
@@ -90,25 +94,29 @@ def run_job(
     run.state = "finished"
     run.save_in(folder)
     _summarise(run, plan, listing, prune)
-    watch.check_at_end(run.listed)
+    _check_listing_outage(listing)
+    watch.check_at_end(run)
+    return run
+
+
+def _check_listing_outage(listing: Listing) -> None:
     if any(isinstance(error, ConnectionError) for _, error in listing.unreadable):
         raise TemporaryError("Part of the input could not be listed, for a reason that may pass. Run it again.")
-    return run
 
 
 def _results(plan: Plan, execute: Executor) -> Generator[pa.Table, None, None]:
     """Execute until nothing is pending. Ray mends most faults itself; this picks up after the rest."""
     fruitless = 0
     while pending := plan.count_pending():
-        cause = "rows went missing"
+        cause = "Rows went missing."
         try:
             yield from execute(plan)
         except TemporaryError as error:
             cause = str(error)
-            log.warning("%s; starting again on what is left", cause)
+            log.warning("%s Starting again on what is left.", cause)
         fruitless = fruitless + 1 if plan.count_pending() == pending else 0
         if fruitless == _FRUITLESS_PASSES:
-            raise TemporaryError(f"The job makes no progress: {cause}. Run it again once the cluster is well.")
+            raise TemporaryError(f"The job makes no progress. {cause}")
 
 
 def _warn_of_unreadable(listing: Listing) -> None:
@@ -128,10 +136,13 @@ def _summarise(run: Run, plan: Plan, listing: Listing, prune: bool) -> None:
             f"{listing.unchecked:,}",
         )
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in sorted(run.failures.items()))
+    already = run.listed - run.planned - run.failed_earlier
     parts = [
         (True, f"{run.succeeded:,} done"),
         (run.failed, f"{run.failed:,} failed ({kinds})"),
-        (run.listed - run.planned, f"{run.listed - run.planned:,} there already"),
+        (already, f"{already:,} there already"),
+        (run.failed_earlier, f"{run.failed_earlier:,} failed earlier (--retry-failed tries again)"),
+        (run.unreadable, f"{counted(run.unreadable, 'path')} not listed"),
         (plan.repeated, f"{plan.repeated:,} named twice"),
         (run.skipped, f"{counted(run.skipped, 'other file')} skipped"),
         (run.vanished, f"{run.vanished:,} vanished{' and pruned' if run.pruned else ''}"),

@@ -12,7 +12,7 @@ from ray_caption.batch.reading import read_items
 from ray_caption.data.decoder_process import DecoderCrashedError, DecoderProcess
 from ray_caption.data.images import DecodeOptions, TooManyPixelsError
 from ray_caption.settings import BatchSettings
-from ray_caption.storage.entries import FileTooLargeError
+from ray_caption.storage.entries import FileTooLargeError, NoCredentialsError
 from ray_caption.storage.tables import ErrorKind
 
 ImageModel = Callable[[NDArray[np.uint8]], Mapping[str, pa.Array]]
@@ -33,6 +33,8 @@ def load_blocks(items: pa.Table, options: DecodeOptions, settings: BatchSettings
         for row in pixels:
             data, version = next(contents)
             kind, error = _read_failure(data) if isinstance(data, OSError) else _decode_into(row, data, decoder)
+            # A missing file has no version, so a listing that shows it again has it tried again.
+            version = None if kind == ErrorKind.MISSING else version
             outcomes.append((version, kind, error and error.encode(errors="backslashreplace").decode()))
         for name, values in zip(("source_version", "error_kind", "error"), zip(*outcomes, strict=True), strict=True):
             block = block.append_column(name, pa.array(values, pa.string()))
@@ -43,7 +45,7 @@ def _read_failure(error: OSError) -> tuple[ErrorKind, str]:
     kind = ErrorKind.UNREACHABLE
     if isinstance(error, FileTooLargeError):
         kind = ErrorKind.TOO_LARGE
-    elif isinstance(error, PermissionError):
+    elif isinstance(error, PermissionError) and not isinstance(error, NoCredentialsError):
         kind = ErrorKind.DENIED
     elif isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError) or error.errno in (
         errno.ELOOP,

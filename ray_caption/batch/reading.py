@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -36,23 +37,43 @@ def read_items(items: pa.Table, reads_in_flight: int, max_bytes: int) -> Iterato
     columns = (items[name].to_pylist() for name in containers.ITEMS.names)
     parsed = [_Item(uri, parse_uri(uri), *rest) for uri, *rest in zip(*columns, strict=True)]
     pool = ThreadPoolExecutor(reads_in_flight)
-    waiting: deque[Future[list[Content]]] = deque()
     try:
-        for group in _read_together(parsed):
-            waiting.append(pool.submit(_read_group, group, max_bytes))
-            if len(waiting) >= reads_in_flight:
+        for in_parquet, run in itertools.groupby(parsed, lambda item: item.address.kind == "parquet"):
+            if in_parquet:
+                for group in _rising_rows(run):
+                    yield from _read_group(group, max_bytes)
+                continue
+            waiting: deque[Future[list[Content]]] = deque()
+            for group in _read_together(run):
+                waiting.append(pool.submit(list, _read_group(group, max_bytes)))
+                if len(waiting) >= reads_in_flight:
+                    yield from waiting.popleft().result()
+            while waiting:
                 yield from waiting.popleft().result()
-        while waiting:
-            yield from waiting.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _read_together(items: Sequence[_Item]) -> Iterator[list[_Item]]:
+def _rising_rows(items: Iterable[_Item]) -> list[list[_Item]]:
+    """Runs of Parquet rows that one pass over a file can stream."""
+    runs: list[list[_Item]] = []
+    last = ("", 0)
+    for item in items:
+        place = (item.address.path, _row_number(item))
+        if place[0] != last[0] or place[1] <= last[1]:
+            runs.append([])
+        runs[-1].append(item)
+        last = place
+    return runs
+
+
+def _row_number(item: _Item) -> int:
+    return int(item.address.member) if item.address.member.isdecimal() else sys.maxsize
+
+
+def _read_together(items: Iterable[_Item]) -> Iterator[list[_Item]]:
     for (_, kind), run in itertools.groupby(items, lambda item: item.address[:2]):
-        if kind == "parquet":
-            yield list(run)
-        elif kind == "tar":
+        if kind == "tar":
             # Neighbours in a shard share one ranged read.
             yield from (list(near) for _, near in itertools.groupby(run, _range_of))
         else:
@@ -65,20 +86,27 @@ def _range_of(item: _Item) -> object:
     return item.offset // _RANGE_BYTES
 
 
-def _read_group(group: Sequence[_Item], max_bytes: int) -> list[Content]:
-    address = group[0].address
+def _read_group(group: Sequence[_Item], max_bytes: int) -> Iterator[Content]:
+    """A failure goes to all of the group's items that are still unread."""
+    address, done = group[0].address, 0
     try:
         if address.kind == "file":
             data, info = files.read(address.path, max_bytes)
-            return [Content(data, info.version)]
-        members = _read_tar(group, max_bytes) if address.kind == "tar" else _read_parquet(group)
-        return [_checked(item, data, max_bytes) for item, data in zip(group, members, strict=True)]
-    except FileTooLargeError as error:
-        return [Content(error, item.version or error.info.version) for item in group]
-    except OSError as error:
-        return [Content(error, item.version) for item in group]
-    except (InputError, ValueError) as error:  # A broken container, or a name that no file can have
-        return [Content(FileNotFoundError(str(error)), item.version) for item in group]
+            yield Content(data, info.version)
+            return
+        members: Iterable[bytes | None]
+        if address.kind == "tar":
+            members = _read_tar(group, max_bytes)
+        else:
+            members = containers.read_parquet_images(address.path, list(map(_row_number, group)))
+        for item, member in zip(group, members, strict=True):
+            yield _checked(item, member, max_bytes)
+            done += 1
+    except (OSError, InputError, ValueError) as error:
+        # The last two stand for a broken container, or a name that no file can have.
+        failure = error if isinstance(error, OSError) else FileNotFoundError(str(error))
+        version = error.info.version if isinstance(error, FileTooLargeError) else None
+        yield from (Content(failure, item.version or version) for item in group[done:])
 
 
 def _checked(item: _Item, data: bytes | None, max_bytes: int) -> Content:
@@ -90,12 +118,6 @@ def _checked(item: _Item, data: bytes | None, max_bytes: int) -> Content:
     if item.version not in (None, version, str(len(data))):
         return Content(ConnectionError(f"{item.address.path} changed after it was listed"), None)
     return Content(data, item.version or version)
-
-
-def _read_parquet(group: Sequence[_Item]) -> list[bytes | None]:
-    rows = [int(item.address.member) for item in group]
-    found = containers.read_parquet_images(group[0].address.path, rows)
-    return [found.get(row) for row in rows]
 
 
 def _read_tar(group: Sequence[_Item], max_bytes: int) -> list[bytes]:

@@ -21,6 +21,10 @@ class Run(Document):
     succeeded: int = 0
     failures: dict[str, int] = {}  # noqa: RUF012 - pydantic copies defaults
     """The number of failed images of each `error_kind`."""
+    failed_earlier: int = 0
+    """Images that an earlier run failed on for a lasting reason, and this one left alone."""
+    unreadable: int = 0
+    """Folders, links and containers that could not be listed."""
     skipped: int = 0
     """Files that are not images."""
     vanished: int = 0

@@ -15,6 +15,8 @@ from ray_caption.batch.plan import DONE, NEW, Backlog
 from ray_caption.storage import files
 from ray_caption.storage.tables import ErrorKind, conform, read_parquet
 
+_NOT_READ = [ErrorKind.UNREACHABLE.value, ErrorKind.MISSING.value, ErrorKind.DENIED.value]
+
 
 class PartWriter:
     def __init__(self, backlog: Backlog, run_id: str, confirm_lock: Callable[[], None]) -> None:
@@ -42,11 +44,9 @@ class PartWriter:
         if (places == NEW).any():
             self._open_part = pa.concat_tables([self._open_part, stamped.filter(places == NEW)])
             self._open_part_changed = True
-        # An outage must not wipe out an older row. That row stays due, so the next run tries again.
-        unreachable = pc.equal(block["error_kind"], ErrorKind.UNREACHABLE.value).fill_null(False).to_numpy()
-        for part in np.unique(places[(places >= 0) & ~unreachable]):
-            self._replacements[part].append(stamped.filter((places == part) & ~unreachable))
-            self._held_replacements += len(self._replacements[part][-1])
+        for part in np.unique(places[places >= 0]):
+            self._replacements[part].append(stamped.filter(places == part))
+        self._held_replacements += int((places >= 0).sum())
 
         if max(len(self._open_part), self._held_replacements) >= self._table.rows_per_part:
             self.commit()
@@ -61,8 +61,7 @@ class PartWriter:
                 self._part_number += 1
                 self._open_part = self._table.schema.empty_table()
         for part in list(self._replacements):
-            rows = pa.concat_tables(self._replacements[part])
-            self._rewrite(part, rows["uri"], rows)
+            self._replace(part, pa.concat_tables(self._replacements[part]))
             del self._replacements[part]
         self._held_replacements = 0
 
@@ -70,18 +69,29 @@ class PartWriter:
         """Remove rows, given by `uri` and `part`."""
         for group in rows.group_by("part").aggregate([("uri", "list")]).to_batches():
             for part, uris in zip(group["part"], group["uri_list"], strict=True):
-                self._rewrite(part.as_py(), uris.values, self._table.schema.empty_table())
+                self._rewrite(part.as_py(), _without(self._read(part.as_py()), uris.values))
 
-    def _rewrite(self, part: int, outgoing: pa.Array, incoming: pa.Table) -> None:
-        path = self._backlog.parts[part]
-        old = conform(read_parquet(path), self._table.schema)
+    def _replace(self, part: int, rows: pa.Table) -> None:
+        old = self._read(part)
+        earlier = old.take(pc.index_in(rows["uri"], value_set=old["uri"].combine_chunks()))
         # A list's columns outlive a later run whose input does not have them.
         for name in self._carried_over:
-            values = old[name].take(pc.index_in(incoming["uri"], value_set=old["uri"].combine_chunks()))
-            incoming = incoming.set_column(old.column_names.index(name), name, values)
-        rows = pa.concat_tables([old.filter(pc.invert(pc.is_in(old["uri"], value_set=outgoing))), incoming])
+            rows = rows.set_column(old.column_names.index(name), name, earlier[name])
+        # A failed read may be the worker's fault, so it never costs a good row. That row stays due for the next run.
+        unread = pc.is_in(rows["error_kind"], value_set=pa.array(_NOT_READ, pa.string()))
+        rows = rows.filter(pc.invert(pc.and_(unread, earlier["error"].is_null())))
+        self._rewrite(part, pa.concat_tables([_without(old, rows["uri"]), rows]))
+
+    def _read(self, part: int) -> pa.Table:
+        return conform(read_parquet(self._backlog.parts[part]), self._table.schema)
+
+    def _rewrite(self, part: int, rows: pa.Table) -> None:
         self._confirm_lock()
         if len(rows):
-            self._table.write_part(path, rows)
+            self._table.write_part(self._backlog.parts[part], rows)
         else:
-            files.delete(path)
+            files.delete(self._backlog.parts[part])
+
+
+def _without(rows: pa.Table, uris: pa.Array) -> pa.Table:
+    return rows.filter(pc.invert(pc.is_in(rows["uri"], value_set=uris)))

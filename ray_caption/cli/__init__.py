@@ -19,6 +19,8 @@ class _Messages(logging.Handler):
 
 
 def main() -> None:
+    # Our messages get a descriptor of their own, so that Ray's native code can be sent to the log file.
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO)
     try:

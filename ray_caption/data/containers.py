@@ -49,12 +49,14 @@ def index_container(path: str, max_bytes: int) -> Index:
 
 def _tar_items(path: str, max_bytes: int) -> Iterator[tuple[str, str, int, int]]:
     with files.open_read(path) as file, tarfile.open(fileobj=file, mode="r:") as shard:
+        earlier: dict[str, tarfile.TarInfo] = {}  # A hard link shares an earlier member's data.
         for member in shard:
-            if member.isfile() and is_image_name(member.name):
-                version = str(member.size)
-                if member.size <= max_bytes and (content := shard.extractfile(member)):
+            stored = earlier[member.name] = earlier.get(member.linkname, member) if member.islnk() else member
+            if stored.isfile() and is_image_name(member.name):
+                version = str(stored.size)
+                if stored.size <= max_bytes and (content := shard.extractfile(stored)):
                     version = content_version(content.read())
-                yield member_uri("tar", member.name, path), version, member.offset_data, member.size
+                yield member_uri("tar", member.name, path), version, stored.offset_data, stored.size
         # tarfile takes a cut or damaged header for the end of the archive.
         file.seek(shard.offset)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -80,7 +82,7 @@ def _image_bytes(parquet: pq.ParquetFile, first_row: int = 0) -> Iterator[tuple[
         if row + size <= first_row:
             row += size
             continue
-        for batch in parquet.iter_batches(64, row_groups=[group], columns=[column], use_threads=False):
+        for batch in parquet.iter_batches(16, row_groups=[group], columns=[column], use_threads=False):
             values = pc.struct_field(batch[0], "bytes") if pa.types.is_struct(batch[0].type) else batch[0]
             for data in values.to_pylist():
                 yield row, data or b""
@@ -93,12 +95,9 @@ def _parquet_items(path: str) -> Iterator[tuple[str, str, None, None]]:
             yield member_uri("parquet", str(row), path), content_version(data), None, None
 
 
-def read_parquet_images(path: str, rows: Sequence[int]) -> dict[int, bytes]:
-    wanted, found = set(rows), {}
+def read_parquet_images(path: str, rows: Sequence[int]) -> Iterator[bytes | None]:
+    """Stream the images of rising row numbers. None stands for a row that the file lacks."""
     with open_parquet(path) as parquet:
-        for row, data in _image_bytes(parquet, min(rows)):
-            if row in wanted:
-                found[row] = data
-                if len(found) == len(wanted):
-                    break
-    return found
+        images = _image_bytes(parquet, rows[0])
+        for wanted in rows:
+            yield next((data for row, data in images if row == wanted), None)

@@ -1,7 +1,7 @@
 """From datasets to one corpus: find each photo, settle its split, and merge."""
 
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -65,7 +65,10 @@ def _split_by_hash(image_id: str, settings: PrepareSettings) -> str:
 
 def _locate(dataset: Dataset, folder: str) -> list[tuple[AnnotatedImage, str]]:
     paths = _photos_by_name(folder)
-    matches = [(image, _match(image.file, paths)) for image in dataset.images]
+    wanted = [image.file.strip().replace("\\", "/").removeprefix("./") for image in dataset.images]
+    claims = Counter(map(files.name, set(wanted)))
+    found = (_match(file, paths.get(files.name(file), []), claims[files.name(file)]) for file in wanted)
+    matches = list(zip(dataset.images, found, strict=True))
     missing = [image.file or f"id {image.id}" for image, path in matches if path is None]
     if len(missing) > len(matches) / 2:
         raise InputError(
@@ -74,7 +77,8 @@ def _locate(dataset: Dataset, folder: str) -> list[tuple[AnnotatedImage, str]]:
         )
     if missing:
         log.warning("%s: %s not found: %s", dataset.path, counted(len(missing), "photo"), ", ".join(missing[:3]))
-    return [(image, file_uri(path)) for image, path in matches if path]
+    resolve_file = files.resolver()
+    return [(image, file_uri(resolve_file(path))) for image, path in matches if path]
 
 
 def _photos_by_name(folder: str) -> dict[str, list[str]]:
@@ -85,10 +89,10 @@ def _photos_by_name(folder: str) -> dict[str, list[str]]:
     return paths
 
 
-def _match(file: str, photos_by_name: dict[str, list[str]]) -> str | None:
-    file = file.strip().replace("\\", "/").removeprefix("./")
-    namesakes = photos_by_name.get(files.name(file), [])
-    candidates = [path for path in namesakes if path.endswith("/" + file.lstrip("/"))] or namesakes
+def _match(file: str, namesakes: list[str], claims: int) -> str | None:
+    candidates = [path for path in namesakes if path.endswith("/" + file.lstrip("/"))]
+    # The photo may have moved to another folder, unless a namesake there could be another entry's.
+    candidates = candidates or (namesakes if claims == 1 else [])
     if len(candidates) > 1:
         raise InputError(f"{file} could be {candidates[0]} or {candidates[1]}. Name the right folder with --images.")
     return candidates[0] if candidates else None

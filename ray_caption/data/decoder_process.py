@@ -9,7 +9,7 @@ import subprocess
 import sys
 from multiprocessing.connection import Connection
 
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from ray_caption.data.images import DecodeOptions, TooManyPixelsError, decode_image
 from ray_caption.errors import RayCaptionError
@@ -51,6 +51,10 @@ class DecoderProcess:
         except (EOFError, OSError):
             self.close()
             return process.returncode
+        except BaseException:
+            # Ray cancels a task with KeyboardInterrupt. A reply left unread would be taken for the next image's.
+            self.close()
+            raise
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
         ours, theirs = socket.socketpair()
@@ -81,6 +85,7 @@ class DecoderProcess:
 
 def _serve(connection: Connection, seconds: float, options: DecodeOptions) -> None:
     Image.MAX_IMAGE_PIXELS = None  # `decode_image` has its own limit.
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Editors leave megabytes of XMP.
     # SIGALRM's default action ends the process even inside C code, where no Python handler would run.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])

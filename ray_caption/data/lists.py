@@ -1,9 +1,10 @@
 """Lists of images in text, CSV or Parquet files. Their other columns ride along to the output."""
 
 import csv
-import functools
 import io
 import itertools
+import os
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
@@ -44,18 +45,21 @@ def read_list(path: str) -> Iterator[pa.Table]:
 
 
 def _speller(base: str) -> Callable[[str | None], str | None]:
-    @functools.lru_cache(maxsize=4096)
-    def folder_of(folder: str) -> str:
-        return files.resolve(folder if folder.startswith(("/", "~")) or "://" in folder else files.join(base, folder))
+    resolve_file = files.resolver()
+
+    def absolute(path: str) -> str:
+        if path.startswith(("/", "s3://")):
+            return path
+        files.refuse_other_schemes(path)
+        if files.is_s3(base):  # S3 itself would take "." and ".." for parts of the key.
+            return "s3://" + posixpath.normpath(files.join(base.removeprefix("s3://"), path))
+        return files.join(base, os.path.expanduser(path))
 
     def spell(entry: str | None) -> str | None:
         if not entry or not (entry := entry.strip()):
             return None
-        if files.is_s3(entry):
-            return entry
         address = parse_uri(entry)
-        folder, separator, name = address.path.rpartition("/")
-        path = f"{folder_of(folder + separator).rstrip('/')}/{name}"
+        path = resolve_file(absolute(address.path))
         return file_uri(path) if address.kind == "file" else member_uri(address.kind, address.member, path)
 
     return spell

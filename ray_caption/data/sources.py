@@ -1,9 +1,11 @@
 """From what a user names as input to a stream of images to read."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import pyarrow as pa
@@ -28,16 +30,30 @@ _WILDCARD = re.compile(r"\*\*/?|\*|\?|\[[^]/]+\]")
 class Source:
     kind: Literal["file", "folder", "list"]
     path: str
-    pattern: re.Pattern[str] | None = None
-    """For a glob, what the paths under the folder must match."""
-    depth: int | None = None
+    glob: str = ""
+    """What the paths below the folder must match, if anything."""
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        return _glob_pattern(self.glob or "**")
+
+    @property
+    def depth(self) -> int | None:
+        return self.glob.count("/") if self.glob and "**" not in self.glob else None
+
+    def matches(self, path: str) -> bool:
+        folder = self.path.rstrip("/") + "/"
+        return path.startswith(folder) and bool(self._pattern.fullmatch(path, len(folder)))
 
     def covers(self, path: str) -> bool:
         """Whether listing this source would find the path, if it still existed."""
         if self.kind == "folder":
-            inside = path.startswith(self.path.rstrip("/") + "/")
-            return inside and (self.pattern is None or bool(self.pattern.fullmatch(path)))
+            return self.matches(path) and (is_image_name(path) or _is_container(path))
         return self.kind == "list" or path == self.path
+
+
+def _is_container(path: str) -> bool:
+    return files.suffix(path) in CONTAINER_SUFFIXES and not files.name(path).startswith((".", "_"))
 
 
 def find_source(name: files.PathLike) -> Source:
@@ -47,10 +63,10 @@ def find_source(name: files.PathLike) -> Source:
         return Source("list" if _is_list(path) else "file", path)
     if files.is_folder(path):
         return Source("folder", path)
-    if wildcard := _WILDCARD.search(path):
-        folder = path[: wildcard.start()].rpartition("/")[0]
-        depth = None if "**" in path else path.count("/") - folder.count("/") - 1
-        return Source("folder", folder or "/", _glob_pattern(path), depth)
+    typed = os.fspath(name)
+    if wildcard := _WILDCARD.search(typed):
+        start = typed.rfind("/", 0, wildcard.start()) + 1
+        return Source("folder", files.resolve(typed[:start] or "."), typed[start:])
     raise InputError(f"{name} does not exist.")
 
 
@@ -115,19 +131,19 @@ class Listing:
         if source.kind == "file":
             yield from filter(None, [files.stat(source.path)])
             return
+        resolve_file = files.resolver()
         for info in files.walk(source.path, lambda *problem: self.unreadable.append(problem), source.depth):
             excluded = self.exclude not in (None, source.path) and info.path.startswith(f"{self.exclude}/")
-            if not excluded and source.covers(info.path):
-                yield info
+            if not excluded and source.matches(info.path):
+                yield info._replace(path=resolve_file(info.path))
 
     def _images(self, source: Source) -> Iterator[pa.Table]:
         images: list[FileInfo] = []
         containers: list[FileInfo] = []
         for info in self._files(source):
-            name = files.name(info.path)
-            if files.suffix(name) in CONTAINER_SUFFIXES and not name.startswith((".", "_")):
+            if _is_container(info.path) or (source.kind == "file" and files.suffix(info.path) in CONTAINER_SUFFIXES):
                 containers.append(info)
-            elif source.kind == "file" or is_image_name(name):
+            elif source.kind == "file" or is_image_name(info.path):
                 images.append(info)
             else:
                 self.skipped += 1
@@ -183,6 +199,8 @@ def _merge_extras(paths: Sequence[str]) -> pa.Schema:
         for column in lists.extra_columns(path):
             if column.name.lower() in CAPTIONS.names or column.name.startswith("_"):
                 raise InputError(f"{path} has a column named {column.name}, which the output needs itself. Rename it.")
+            if pa.types.is_dictionary(column.type):  # A category's small codes would overflow in a larger part.
+                column = column.with_type(column.type.value_type)
             if merged.setdefault(column.name, column.with_nullable(True)).type != column.type:
                 raise InputError(f"The lists give the column {column.name} two different types. Make them agree.")
     return pa.schema(merged.values())

@@ -1,17 +1,19 @@
 """What the cluster has, and plain tasks on it."""
 
-import secrets
+import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_caption.distributed.runtime import connect, plain_errors
 from ray_caption.distributed.sizing import Node, Pool
 from ray_caption.progress import log
+
+_SECONDS_BETWEEN_LOOKS = 60
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -23,13 +25,27 @@ def nodes() -> list[Node]:
     return [Node(*(node.get(name, 0) for name in ("CPU", "GPU", "memory"))) for node in resources]
 
 
-def warn_if_busy(pool: Pool) -> None:
-    """Ray queues work without a word when other jobs hold what it needs."""
-    free = ray.available_resources()
+@contextmanager
+def telling_of_waits(pool: Pool) -> Iterator[None]:
+    """Say so whenever the cluster lacks what the pool needs. Ray would queue the work without a word."""
     needed = {"CPU": pool.workers * pool.cpus_each + pool.feeder_cpus, "GPU": pool.workers * pool.gpus_each}
-    for name, amount in needed.items():
-        if free.get(name, 0) < amount:
-            log.info("Waiting for %ss: %g needed, %g free on the cluster", name, amount, free.get(name, 0))
+    stop = threading.Event()
+
+    def tell(resources: dict[str, float], state: str) -> None:
+        for name, amount in needed.items():
+            if resources.get(name, 0) < amount:
+                log.info("Waiting for %ss: %d wanted, %d %s", name, math.ceil(amount), resources.get(name, 0), state)
+
+    def watch() -> None:
+        while not stop.wait(_SECONDS_BETWEEN_LOOKS):
+            tell(ray.cluster_resources(), "left on the cluster")
+
+    tell(ray.available_resources(), "free")
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        stop.set()
 
 
 def map_in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
@@ -44,34 +60,3 @@ def map_in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> I
                 yield ray.get(waiting.popleft())
         while waiting:
             yield ray.get(waiting.popleft())
-
-
-def beside_driver() -> NodeAffinitySchedulingStrategy:
-    """For helper actors, which must not go down with a spot machine."""
-    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-
-
-@ray.remote(num_cpus=0)
-class _Shelf:
-    def put(self, references: list[Any]) -> None:
-        self._references = references
-
-    def take(self) -> list[Any]:
-        return self._references
-
-
-@contextmanager
-def on_shelf(value: Any) -> Iterator[str]:
-    """Share a large value under a name. Ray warns against references among a restartable actor's arguments."""
-    name = f"ray-caption-{secrets.token_hex(8)}"
-    shelf = _Shelf.options(name=name, scheduling_strategy=beside_driver()).remote()  # type: ignore[attr-defined]
-    try:
-        ray.get(shelf.put.remote([ray.put(value)]))
-        yield name
-    finally:
-        ray.kill(shelf)
-
-
-def take_from_shelf(name: str) -> Any:
-    references: list[Any] = ray.get(ray.get_actor(name).take.remote())
-    return ray.get(references[0])

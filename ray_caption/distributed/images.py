@@ -4,6 +4,7 @@ import math
 import pkgutil
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import pyarrow as pa
 import ray
@@ -25,8 +26,8 @@ _MOST_TASK_ROWS = 4096
 
 
 class _ModelActor:
-    def __init__(self, model_class: str, shelf: str, pool: Pool, size: int) -> None:
-        self._model_class, self._shelf, self._size = model_class, shelf, size
+    def __init__(self, model_class: str, arguments: Any, pool: Pool, size: int) -> None:
+        self._model_class, self._arguments, self._size = model_class, arguments, size
         self._model: ImageModel | None = None
         import torch  # Here and not above: loaders and the driver do without it.
 
@@ -36,7 +37,7 @@ class _ModelActor:
     def __call__(self, block: pa.Table) -> pa.Table:
         # Built on first use: Ray would take an error in the constructor for a dead actor, and hide its cause.
         if self._model is None:
-            self._model = pkgutil.resolve_name(self._model_class)(self._device, *cluster.take_from_shelf(self._shelf))
+            self._model = pkgutil.resolve_name(self._model_class)(self._device, *ray.get(self._arguments))
         return apply_model(block, self._model, self._size)
 
 
@@ -45,7 +46,6 @@ def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, Non
     images, settings, size = plan.count_pending(), work.settings, work.preprocessing.size
     pool = size_inference(cluster.nodes(), images, settings.workers)
     log.info("%s %s on %s", work.verb, counted(images, "image"), pool.describe("float16"))
-    cluster.warn_if_busy(pool)
 
     image_bytes = size * size * 3
     fitted = min(_BLOCK_BYTES[pool.device] // image_bytes, _MOST_BLOCK_ROWS, math.ceil(images / pool.workers))
@@ -58,7 +58,8 @@ def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, Non
             yield from load_blocks(read_parquet(path), options, settings, block_rows)
 
     # The weights go through the object store: actors need neither the hub nor the model's folder.
-    with cluster.on_shelf(work.model_arguments) as shelf, _task_files(work.folder, plan, task_rows) as task_files:
+    arguments = ray.put(work.model_arguments)
+    with _task_files(work.folder, plan, task_rows) as task_files:
         dataset = ray.data.from_items(task_files, override_num_blocks=len(task_files))
         _configure(quiet_context(dataset), pool, block_rows * image_bytes)
         pixels = dataset.map_batches(
@@ -69,13 +70,13 @@ def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, Non
         )
         results = pixels.map_batches(
             _ModelActor,
-            fn_constructor_args=(work.model_class, shelf, pool, size),
+            fn_constructor_args=(work.model_class, arguments, pool, size),
             batch_format="pyarrow",
             num_cpus=pool.cpus_each,
             num_gpus=pool.gpus_each,
             compute=ray.data.ActorPoolStrategy(size=pool.workers),
         )
-        with plain_errors():
+        with cluster.telling_of_waits(pool), plain_errors():
             yield from results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
 
 

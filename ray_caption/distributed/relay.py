@@ -7,8 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
-
-from ray_caption.distributed.cluster import beside_driver
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _POLL_SECONDS = 0.5
 
@@ -45,7 +44,8 @@ class Sender:
 
 @contextmanager
 def relay(*functions: Callable[..., None]) -> Iterator[list[Sender]]:
-    mailbox = _Mailbox.options(scheduling_strategy=beside_driver()).remote()  # type: ignore[attr-defined]
+    beside_driver = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    mailbox = _Mailbox.options(scheduling_strategy=beside_driver).remote()  # type: ignore[attr-defined]
     stop = threading.Event()
 
     def deliver() -> None:

@@ -16,7 +16,7 @@ from ray import exceptions
 
 from ray_caption.distributed.private_cluster import loopback_only, no_cloud_probe
 from ray_caption.distributed.scope import on_scope_exit
-from ray_caption.errors import RayCaptionError, TemporaryError
+from ray_caption.errors import InputError, RayCaptionError, TemporaryError
 from ray_caption.progress import log
 
 _LOST = (
@@ -39,9 +39,11 @@ def connect() -> None:
             "log_to_driver": verbose,
             "logging_level": logging.INFO if verbose else logging.ERROR,
         }
-        if os.environ.get("RAY_ADDRESS", "local") != "local":
+        if (address := os.environ.get("RAY_ADDRESS") or "local") != "local":
+            if "://" in address:
+                raise InputError(f"RAY_ADDRESS must be a cluster's HOST:PORT or auto, not {address}.")
             stack.callback(ray.shutdown)
-            ray.init(**options)
+            ray.init(address, **options)
         else:
             stack.enter_context(loopback_only())
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-caption-home-"))
@@ -70,12 +72,34 @@ def _chatter_to(path: str) -> Iterator[None]:
     before = [(logger.handlers, logger.propagate) for logger in loggers]
     for logger in loggers:
         logger.handlers, logger.propagate = [handler], False
+    # Ray prints what it hears of dead workers and nodes itself, even with log_to_driver off.
+    worker: Any = ray._private.worker
+    print_event = worker.print_to_stdstream
+    worker.print_to_stdstream = lambda event, **_: loggers[0].error("%s", "\n".join(event["lines"]))
     try:
-        yield
+        with _native_errors_to(path):
+            yield
     finally:
+        worker.print_to_stdstream = print_event
         for logger, (handlers, propagate) in zip(loggers, before, strict=True):
             logger.handlers, logger.propagate = handlers, propagate
         handler.close()
+
+
+@contextmanager
+def _native_errors_to(path: str) -> Iterator[None]:
+    """Ray's C++ writes to descriptor 2. It can be diverted where Python's messages go another way, as in the CLI."""
+    if sys.stderr is sys.__stderr__:
+        yield
+        return
+    before = os.dup(2)
+    with open(path, "ab") as file:
+        os.dup2(file.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(before, 2)
+        os.close(before)
 
 
 def quiet_context(dataset: ray.data.Dataset) -> ray.data.DataContext:
@@ -109,7 +133,9 @@ def plain_errors() -> Iterator[None]:
             raise ours[-1] from error
         last_line = (str(causes[-1]).strip().splitlines() or [""])[-1]
         if any(isinstance(cause, _LOST) for cause in causes):
-            raise TemporaryError(f"a Ray worker or node was lost ({type(causes[-1]).__name__})") from error
+            raise TemporaryError(
+                f"A Ray worker or node was lost ({type(causes[-1]).__name__}); a rerun resumes."
+            ) from error
         raise RayCaptionError(
             f"A Ray worker failed with {type(causes[-1]).__name__}: {last_line} "
             f"The logs are in {os.path.dirname(log_path())}; --verbose shows them."

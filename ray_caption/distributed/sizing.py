@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ray_caption.errors import InputError
+from ray_caption.errors import InputError, TemporaryError
 from ray_caption.progress import counted
 
 # Feeders reserve next to nothing, and workers a little less than their cores. Then neither can crowd the other out,
@@ -67,7 +67,7 @@ def _default_workers(nodes: Sequence[Node], images: int) -> int:
 def _pool(nodes: Sequence[Node], workers: int) -> Pool:
     cpus, gpus = sum(node.cpus for node in nodes), sum(int(node.gpus) for node in nodes)
     if cpus < 1:
-        raise InputError("The Ray cluster has no CPUs for tasks. Add a worker node, or start it with --num-cpus.")
+        raise TemporaryError("The Ray cluster has no CPUs for tasks. Add a worker node, and run this again.")
     if gpus:
         # A GPU worker's own thread is light. The cores go to decoding.
         gpus_each = _round_down(1 / math.ceil(workers / gpus))

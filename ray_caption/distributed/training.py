@@ -35,7 +35,6 @@ def train_on_cluster(task: TrainingTask, report: Reporter) -> None:
     settings = task.run.train
     pool = size_training(cluster.nodes(), min(settings.batch_size, len(task.training)), settings.workers)
     log.info("Training on %s with %s", pool.describe("float32"), counted(len(task.training), "image"))
-    cluster.warn_if_busy(pool)
     shared_task = ray.put(task)
     with relay(*report) as (on_step, on_epoch):
 
@@ -65,7 +64,7 @@ def run_workers(work: Callable[[torch.device], None], pool: Pool, scratch: str) 
         run_config=ray.train.RunConfig(name=secrets.token_hex(8), storage_path=scratch),
     )
     try:
-        with plain_errors():
+        with cluster.telling_of_waits(pool), plain_errors():
             trainer.fit()
     finally:
         with suppress(OSError):
@@ -76,7 +75,7 @@ def read_with_ray_data(stores: Sequence[GridStore], cpus: float) -> Iterator[NDA
     """A GridFeed: Ray Data reads the next few windows into the object store while these are in use.
 
     Each worker has datasets of its own, as Ray's equal split of a shared one would drop images. They are short,
-    because the executor of a dataset that waits for its reader spins, and took two thirds of the trainer's speed.
+    because the executor of a dataset that waits for its reader spins, which would halve the trainer's speed.
     """
     if not stores:
         return

@@ -39,7 +39,9 @@ def make_batch(grids: Tensor, topics: Tensor, captions_by_image: Sequence[Sequen
     words = pack_sequence([torch.tensor(caption[:-1]) for _, caption in placed])
     targets = pack_sequence([torch.tensor(caption[1:]) for _, caption in placed]).data
     rows = Rows(torch.tensor([slot for slot, _ in placed], device=grids.device), width)
-    return Batch(grids, topics.to(grids.device), words.to(device=grids.device), rows, targets.to(grids.device))
+    return Batch(
+        grids, topics.to(grids.device), words._replace(data=words.data.to(grids.device)), rows, targets.to(grids.device)
+    )
 
 
 def summed_loss(decoder: nn.Module, batch: Batch, label_smoothing: float) -> Tensor:

@@ -20,26 +20,31 @@ class _Described(NamedTuple):
     names: list[str]
     """What the image may be known by, surest first."""
     captions: list[str]
+    split: str = ""
 
 
 def evaluate(captions: files.PathLike, references: files.PathLike, **settings: Any) -> dict[str, float]:
     """Score a caption output or a COCO results file against annotations or a work folder."""
     chosen = parse(EvaluateSettings, {**settings, "captions": captions, "references": references})
     results = list(_read_results(files.resolve(captions)))
-    truth = list(_read_references(files.resolve(references), chosen.split))
-    if not truth:
+    truth = list(_read_references(files.resolve(references)))
+    wanted = {index for index, image in enumerate(truth) if chosen.split in (None, image.split)}
+    if not wanted:
         raise InputError(f"{references} has no images in the split {chosen.split}.")
-    matched = _match(results, truth)
+    # Matching comes first, so that an image of another split is not taken for a namesake in this one.
+    known = _match(results, truth)
+    matched = {index: result for index, result in known.items() if index in wanted}
     if not matched:
         found = f"{results[0].names[0]} among the captions" if results else "no captions"
         raise InputError(
-            f"No image has both a caption and references: there is {found}, and {truth[0].names[0]} in {references}."
+            f"No image has both a caption and references: there is {found}, "
+            f"and {truth[min(wanted)].names[0]} in {references}."
         )
     log.info(
         "Scoring %s; unscored: %s without a caption, %s without references",
         counted(len(matched), "image"),
-        f"{len(truth) - len(matched):,}",
-        f"{len(results) - len(matched):,}",
+        f"{len(wanted) - len(matched):,}",
+        f"{len(results) - len(known):,}",
     )
     if len(matched) == 1:
         log.warning("CIDEr is always 0 for a single image")
@@ -66,7 +71,7 @@ def _read_results(path: str) -> Iterator[_Described]:
         raise InputError(f"{path} is not a COCO results file: a list of objects with image_id and caption.") from None
 
 
-def _read_references(path: str, split: str | None) -> Iterator[_Described]:
+def _read_references(path: str) -> Iterator[_Described]:
     folder = WorkDir(files.parent(path) if files.name(path) == "corpus.parquet" else path)
     if files.stat(folder.corpus_path):
         images = [(i.image_id, i.uri, i.split, i.captions) for i in folder.corpus()]
@@ -74,10 +79,10 @@ def _read_references(path: str, split: str | None) -> Iterator[_Described]:
         images = [
             (f"{d.name}/{i.id}", i.file, i.split or "", i.captions) for d in read_datasets(path) for i in d.images
         ]
-    for image_id, file, image_split, captions in images:
-        if split in (None, image_split):
-            name = image_name(file)
-            yield _Described([image_id.partition("/")[2], image_id, file, name, posixpath.splitext(name)[0]], captions)
+    for image_id, file, split, captions in images:
+        name = image_name(file)
+        names = [image_id.partition("/")[2], image_id, file, name, posixpath.splitext(name)[0]]
+        yield _Described(names, captions, split)
 
 
 def _match(results: Sequence[_Described], truth: Sequence[_Described]) -> dict[int, _Described]:

@@ -19,4 +19,8 @@ class FileTooLargeError(OSError):
         self.info = info
 
 
+class NoCredentialsError(PermissionError):
+    """A fault of the machine that asks, which says nothing about the file."""
+
+
 OnUnreadable = Callable[[str, OSError], None]

@@ -1,11 +1,12 @@
 """One set of operations for local and `s3://` paths, which are plain strings made absolute by `resolve`."""
 
+import functools
 import io
 import os
 import posixpath
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import BinaryIO, cast
@@ -31,6 +32,11 @@ def suffix(path: str) -> str:
     return posixpath.splitext(path)[1].lower()
 
 
+def refuse_other_schemes(path: str) -> None:
+    if not is_s3(path) and (scheme := _SCHEME.match(path)):
+        raise InputError(f"{scheme[0]} paths are not supported. Use a local path or s3://.")
+
+
 def resolve(path: PathLike) -> str:
     """The one spelling of a path. Links to folders are followed; a link to a file keeps its own name."""
     text = os.fspath(path)
@@ -38,13 +44,23 @@ def resolve(path: PathLike) -> str:
         raise InputError("A path is empty.")
     if is_s3(text):
         return text.rstrip("/")
-    if scheme := _SCHEME.match(text):
-        raise InputError(f"{scheme[0]} paths are not supported. Use a local path or s3://.")
+    refuse_other_schemes(text)
     text = os.path.expanduser(text)
     if os.path.isdir(text):
         return os.path.realpath(text)
     folder, last = os.path.split(text.rstrip("/"))
     return os.path.join(os.path.realpath(folder), last)
+
+
+def resolver() -> Callable[[str], str]:
+    """`resolve` for many absolute paths of files: each folder is looked up once."""
+    real_folder = functools.lru_cache(maxsize=4096)(os.path.realpath)
+
+    def resolve_file(path: str) -> str:
+        folder, _, last = path.rpartition("/")
+        return path if is_s3(path) else f"{real_folder(folder + '/').rstrip('/')}/{last}"
+
+    return resolve_file
 
 
 def _system(path: str) -> ModuleType:
@@ -90,6 +106,12 @@ def write_bytes(path: str, data: bytes) -> None:
 @contextmanager
 def open_write(path: str) -> Iterator[BinaryIO]:
     """Like `write_bytes`, for content that need not fit in memory. Nothing appears if the block raises."""
+    if not is_s3(path):
+        if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device is written to, not replaced.
+            with open(path, "wb") as stream:
+                yield stream
+            return
+        path = os.path.realpath(path)
     with tempfile.TemporaryFile() as spool:
         yield cast(BinaryIO, spool)
         spool.seek(0)

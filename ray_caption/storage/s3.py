@@ -17,7 +17,7 @@ from botocore import exceptions as aws
 from botocore.config import Config
 
 from ray_caption.errors import InputError
-from ray_caption.storage.entries import FileInfo, FileTooLargeError, OnUnreadable
+from ray_caption.storage.entries import FileInfo, FileTooLargeError, NoCredentialsError, OnUnreadable
 
 _ATTEMPTS = 9  # With boto3's back-off, a request rides out an outage of about a minute.
 _BROKEN_BODY = (aws.ResponseStreamingError, aws.IncompleteReadError, aws.ReadTimeoutError, aws.FlexibleChecksumError)
@@ -60,7 +60,7 @@ def _plain_errors(path: str) -> Iterator[None]:
             raise ConnectionError(f"S3 kept answering {code} for {path}") from None
         raise PermissionError(f"S3 refused {path} ({code}); check your AWS credentials and permissions") from None
     except (aws.NoCredentialsError, aws.PartialCredentialsError, aws.TokenRetrievalError, aws.SSOError):
-        raise PermissionError(f"No AWS credentials for {path}; set AWS_PROFILE or AWS_ACCESS_KEY_ID") from None
+        raise NoCredentialsError(f"No AWS credentials for {path}; set AWS_PROFILE or AWS_ACCESS_KEY_ID") from None
     except aws.ParamValidationError:
         raise FileNotFoundError(f"{path} is not a valid S3 address") from None
     except aws.BotoCoreError as error:
@@ -130,7 +130,8 @@ class _RangeReader(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         size = max(0, min(len(buffer), self._info.size - self._position))
-        data = read_range(self._info.path, self._position, size)
+        span, version = f"bytes={self._position}-{self._position + size - 1}", f'"{self._info.version}"'
+        data = read(self._info.path, None, Range=span, IfMatch=version)[0] if size else b""
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

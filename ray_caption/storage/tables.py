@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -73,7 +73,7 @@ def write_parquet(path: str, table: pa.Table, rows_per_group: int | None = None)
 def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
     with files.open_read(path) as file:
         try:
-            parquet = pq.ParquetFile(file)
+            parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             if version := (parquet.schema_arrow.metadata or {}).get(_VERSION_KEY):
                 check_version(path, int(version), _FORMAT_VERSION)
             yield parquet
@@ -82,8 +82,11 @@ def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
 
 
 def read_parquet(path: str, columns: Sequence[str] | None = None) -> pa.Table:
-    with open_parquet(path) as parquet:
-        return parquet.read(columns, use_threads=False).replace_schema_metadata(None)
+    for _ in range(5):
+        # A running job may replace a part on S3 between two of our requests.
+        with suppress(FileExistsError), open_parquet(path) as parquet:
+            return parquet.read(columns, use_threads=False).replace_schema_metadata(None)
+    raise ConnectionError(f"{path} keeps changing while it is read")
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -33,7 +33,7 @@ def test_the_vocabulary_keeps_frequent_words():
 def test_topic_words_are_objects():
     captions = [
         ["A group of young girls in white dresses is standing near a building", "A wooden boat floats on the lake"],
-        ["A smiling man in white rides a horse", "Two girls are standing on a wooden boat"],
+        ["A smiling man in white is on a horse", "Two girls are standing on a wooden boat"],
         ["A young man rides past a building", "A group of girls smiling at a white horse"],
         ["A horse is standing in front of a lake", "A boat floats in front of the man"],
         ["A man in a boat", "A child rides in the boat"],

@@ -1,6 +1,6 @@
 import pytest
 
-from ray_caption import InputError
+from ray_caption import RayCaptionError
 from ray_caption.distributed.sizing import Node, size_inference, size_training
 
 GB = 2**30
@@ -42,5 +42,5 @@ def test_defaults():
     ],
 )
 def test_what_cannot_fit_is_said(nodes, workers, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(RayCaptionError, match=message):
         size_training(nodes, 16, workers)

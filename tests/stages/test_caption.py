@@ -98,7 +98,7 @@ def test_an_interrupted_job_keeps_its_work(caption, in_process, photos, out):
     [
         lambda blocks: (copy for block in blocks for copy in (block.slice(1), block)),
         lambda blocks: (block for number, block in enumerate(blocks) if number != 1),
-        fail_after(1, TemporaryError("a node was lost")),
+        fail_after(1, TemporaryError("A node was lost.")),
     ],
     ids=["repeated", "dropped", "cut short"],
 )
@@ -109,7 +109,7 @@ def test_blocks_that_ray_repeats_or_loses(caption, in_process, photos, out, tamp
 
 
 def test_a_job_that_gets_nowhere_gives_up(caption, in_process, photos, out):
-    in_process.tamper = fail_after(0, TemporaryError("a node was lost"))
+    in_process.tamper = fail_after(0, TemporaryError("A node was lost."))
     with pytest.raises(TemporaryError, match="no progress"):
         caption(photos, out)
 
@@ -248,6 +248,28 @@ def test_passing_failures_are_retried_and_spare_older_rows(caption, photos, out,
     assert rows(out).caption[before.index].equals(before.caption)
     assert caption(photos, out).succeeded == 3
     assert rows(out).error.isna().all()
+
+
+def test_a_worker_without_the_input_spoils_nothing(caption, in_process, photos, out, tmp_path):
+    def unmounted(blocks):
+        photos.rename(tmp_path / "away")
+        yield from blocks
+        (tmp_path / "away").rename(photos)
+
+    caption(photos, out)
+    write_photos(photos, [20])
+    in_process.tamper = unmounted
+    with pytest.raises(RayCaptionError, match="missing"):
+        caption(photos, out, beam_size=1, upgrade=True)
+    assert rows(out).caption.count() == 20
+    in_process.tamper = lambda blocks: blocks
+    assert caption(photos, out).succeeded == 21
+
+
+def test_prune_spares_what_a_folder_would_never_list(caption, photos, out):
+    (photos / "3f9a").write_bytes(scene_bytes(0))
+    caption(photos / "3f9a", out)
+    assert caption(photos, out, prune=True).pruned == 0
 
 
 def test_lasting_failures_are_retried_only_on_request(caption, photos, out):

@@ -83,6 +83,8 @@ def test_nothing_readable_is_a_failure(rows, tmp_path):
     (tmp_path / "a.jpg").touch()
     with pytest.raises(RayCaptionError, match="No image could be read.*empty"):
         rows(tmp_path / "a.jpg")
+    with pytest.raises(RayCaptionError, match="No image could be read.*--retry-failed"):
+        rows(tmp_path / "a.jpg")
 
 
 def test_a_decoder_that_crashes_or_hangs_costs_one_row(rows, tmp_path, monkeypatch):
@@ -107,8 +109,7 @@ def test_a_decoder_that_crashes_or_hangs_costs_one_row(rows, tmp_path, monkeypat
 
 def test_link_loops_end_and_broken_links_are_reported(rows, tmp_path, caplog):
     folder = tmp_path / "photos"
-    expected = write_photos(folder / "real", range(2)) | {str(folder / "more/0.jpg"): ""}
-    write_photos(tmp_path / "elsewhere", [0])
+    expected = write_photos(folder / "real", range(2)) | write_photos(tmp_path / "elsewhere", [0])
     for name, target in {
         "a": folder / "real",
         "real/up": folder,
@@ -117,15 +118,31 @@ def test_link_loops_end_and_broken_links_are_reported(rows, tmp_path, caplog):
     }.items():
         (folder / name).symlink_to(target)
     os.mkfifo(folder / "pipe.jpg")
-    assert sorted(rows(folder).index) == sorted(expected)
+    assert sorted(rows([folder, folder / "more"]).index) == sorted(expected)
     assert f"could not read {folder}/x.jpg" in caplog.text
 
 
 @pytest.mark.parametrize(("pattern", "count"), [("*.jpg", 3), ("**/*.jpg", 6), ("*/[01].jpg", 2), ("**/[!0].jpg", 4)])
-def test_globs(rows, tmp_path, pattern, count):
-    write_photos(tmp_path / "photos", range(3))
-    write_photos(tmp_path / "photos/inner", range(3))
-    assert len(rows(tmp_path / "photos" / pattern)) == count
+def test_globs(rows, tmp_path, monkeypatch, pattern, count):
+    write_photos(tmp_path / "shoot [2024]", range(3))
+    write_photos(tmp_path / "shoot [2024]/inner", range(3))
+    monkeypatch.chdir(tmp_path / "shoot [2024]")
+    assert len(rows(pattern)) == count
+
+
+def test_a_hard_link_in_a_shard_is_an_image(rows, tmp_path, scores):
+    write_photos(tmp_path / "photos", [0])
+    os.link(tmp_path / "photos/0.jpg", tmp_path / "photos/again.jpg")
+    with tarfile.open(tmp_path / "a.tar", "w") as shard:
+        shard.add(tmp_path / "photos", "photos")
+    assert rows(tmp_path / "a.tar").score.tolist() == [scores[0], scores[0]]
+
+
+def test_categories_of_two_lists_fit_in_one_part(rows, tmp_path):
+    paths = list(write_photos(tmp_path / "photos", range(200)))
+    for name, half in {"a": paths[:100], "b": paths[100:]}.items():
+        pd.DataFrame({"uri": half, "label": pd.Categorical(half)}).to_parquet(tmp_path / f"{name}.parquet")
+    assert rows([tmp_path / "a.parquet", tmp_path / "b.parquet"]).label.to_dict() == {path: path for path in paths}
 
 
 def test_tar_shards_as_img2dataset_writes_them(rows, tmp_path, scores, monkeypatch):
@@ -171,11 +188,12 @@ def test_a_text_list_of_any_uri(rows, tmp_path, scores):
     write_tar(tmp_path / "s.tar", [("m.jpg", scene_bytes(3))])
     pq.write_table(pa.table({"jpg": [scene_bytes(5), scene_bytes(4)]}), tmp_path / "p.parquet", row_group_size=1)
     entries = ["a b/0.jpg", "", f"{tmp_path}/a b/1.jpg", (tmp_path / "a b/2.jpg").as_uri(), "./a b/0.jpg"]
-    entries += ["tar://m.jpg::s.tar", "parquet://1::p.parquet", "gone.jpg", "tar://gone.jpg::s.tar"]
+    entries += ["tar://m.jpg::s.tar", "parquet://1::p.parquet", "parquet://0::p.parquet", "parquet://9::p.parquet"]
+    entries += ["gone.jpg", "tar://gone.jpg::s.tar"]
     (tmp_path / "list.txt").write_text("\r\n".join(entries), "utf-8-sig")
     table = rows(tmp_path / "list.txt")
-    assert table.score.dropna().tolist() == scores[:5]
-    assert table.error_kind.dropna().tolist() == ["missing", "missing"]
+    assert table.score.dropna().tolist() == scores
+    assert table.error_kind.dropna().tolist() == ["missing"] * 3
     (tmp_path / "gone.jpg").write_bytes(scene_bytes(0))
     (tmp_path / "a b/1.jpg").write_bytes(scene_bytes(0))
     rows(tmp_path / "list.txt")

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 
 import pandas as pd
 import pytest
@@ -88,6 +89,13 @@ def test_sidecars_of_a_shard_stay_inside_their_folder(caption, tmp_path):
         export(tmp_path / "out", "sidecar")
     export(tmp_path / "out", "sidecar", tmp_path / "texts")
     assert sorted(path.name for path in (tmp_path / "texts/a.tar").rglob("*.txt")) == ["root.txt", "up.txt"]
+
+
+def test_a_pipe_is_written_to_and_not_replaced(out, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        export(out, "jsonl", tmp_path / "pipe")
+        assert len(pipe.read().splitlines()) == 7
 
 
 def test_mistakes(out, tmp_path):

@@ -88,6 +88,13 @@ def test_karpathy_and_a_photo_that_two_datasets_share(tmp_path):
     assert list(rows.captions["coco/1"]) == ["line\r\nbreak\u2028 ||| here", "a cat"]
 
 
+def test_a_missing_photo_does_not_borrow_its_namesake(tmp_path, caplog):
+    touch(tmp_path / "dogs", ["1.jpg"])
+    (tmp_path / "pets.txt").write_text("cats/1.jpg#0\ta cat\ndogs/1.jpg#0\ta dog\n")
+    assert prepare(tmp_path / "pets.txt", tmp_path / "work").captions == 1
+    assert "not found: cats/1.jpg" in caplog.text
+
+
 def test_mostly_missing_photos_are_an_error_that_images_mends(tmp_path):
     annotations = write_coco(tmp_path / "data", range(4))
     (tmp_path / "data/val2017").rename(tmp_path / "elsewhere")

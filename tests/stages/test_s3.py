@@ -8,11 +8,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import ray_caption
 from ray_caption import InputError, RayCaptionError, TemporaryError
 from ray_caption.storage import files, lock, s3
+from ray_caption.storage.tables import read_parquet, write_parquet
 from tests.support.proxy import proxy
 from tests.support.s3_server import HAS_MINIO, KEY, SECRET
 from tests.support.scenes import scene_bytes
@@ -150,9 +153,25 @@ def test_shards_lists_and_globs_on_s3(caption, bucket, tmp_path):
     shard = write_tar(tmp_path / "a.tar", [(f"{n}.jpg", scene_bytes(n)) for n in range(3)])
     files.write_bytes(f"{bucket}/shards/a.tar", shard.read_bytes())
     expected = [f"tar://{n}.jpg::{bucket}/shards/a.tar" for n in range(3)] + upload(f"{bucket}/photos", [1, 2])
-    files.write_bytes(f"{bucket}/list.csv", f"id,uri\n1,photos/1.jpg\n2,{bucket}/photos/2.jpg\n".encode())
+    files.write_bytes(f"{bucket}/list.csv", f"id,uri\n1,./other/../photos/1.jpg\n2,{bucket}/photos/2.jpg\n".encode())
     caption([f"{bucket}/sh*/*.tar", f"{bucket}/list.csv"], f"{bucket}/out")
     assert sorted(rows(f"{bucket}/out").dropna(subset="caption").uri) == sorted(expected)
+
+
+def test_a_part_replaced_while_it_is_read_is_read_again(bucket, s3_server, aws):
+    write_parquet(f"{bucket}/part", pa.table({"uri": ["old"] * 9}))
+    direct, requests = s3.client(), []
+    new = pa.BufferOutputStream()
+    pq.write_table(pa.table({"uri": ["new"]}), new)
+
+    def replace_after_the_first_look(method, path):
+        requests.append(method)
+        if requests == ["HEAD", "GET"]:
+            direct.put_object(Bucket=bucket.removeprefix("s3://"), Key="part", Body=new.getvalue().to_pybytes())
+
+    with proxy(s3_server.port, refuse=replace_after_the_first_look) as port:
+        aws(AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}")
+        assert read_parquet(f"{bucket}/part")["uri"].to_pylist() == ["new"]
 
 
 def test_a_profile_supplies_the_keys(bucket, aws, tmp_path):

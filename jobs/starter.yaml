@@ -1,0 +1,16 @@
+# How the bundled model `resnet50` is made: Flickr8k's training split, and most of 2,344 photos of COCO val2017.
+workdir: work/starter
+
+prepare:
+  datasets: [../shared/data/flickr8k, ../shared/data/coco]
+  # These split the COCO photos only; Flickr8k has its own splits.
+  val_share: 0.05
+  test_share: 0.15
+
+extract:
+  backbone: timm/resnet50.a1_in1k
+
+topics:
+
+train:
+  epochs: 8
