@@ -1,0 +1,77 @@
+"""How long a rerun takes to find the 1% of new images in a list, against a made-up output of 20 million rows.
+
+python -m benchmarks.rerun
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import ray_caption
+from ray_caption.batch.plan import Plan
+from ray_caption.distributed.work import ImageWork
+from ray_caption.models.folder import load_model
+from ray_caption.settings import DecodingSettings
+from ray_caption.stages.output import RECIPE_FILE, Recipe
+from ray_caption.storage.tables import CAPTIONS, PartTable
+
+RUN_ID = "000001-20260101T000000Z"
+NEW_EVERY = 101
+
+
+def uris(numbers: np.ndarray) -> list[str]:
+    return [f"/photo-archive/camera-uploads/{n // 10_000:05d}/IMG_{n:012d}.jpg" for n in numbers.tolist()]
+
+
+def make_up(folder: Path, rows: int) -> None:
+    from benchmarks.collection import write_tiny_model
+
+    model_id = load_model(str(write_tiny_model(folder))).id
+    Recipe(model_id=model_id, model=None, decoding=DecodingSettings()).save(str(folder / "out" / RECIPE_FILE))
+    table = PartTable(str(folder / "out"), CAPTIONS)
+    same = {"caption": "a dog runs through the grass", "source_version": "2400000-1767225600000000000"}
+    same |= {"model_id": model_id, "run_id": RUN_ID}
+    with pq.ParquetWriter(folder / "list.parquet", pa.schema([("uri", pa.string())])) as listing:
+        for part in range(rows // 10_000):
+            numbers = np.arange(part * 10_100, (part + 1) * 10_100)
+            listing.write_table(pa.table({"uri": uris(numbers)}))
+            columns = {name: pa.repeat(value, 10_000) for name, value in same.items()}
+            done = pa.table({"uri": uris(numbers[numbers % NEW_EVERY != 0]), **columns})
+            table.write_part(table.part_path(RUN_ID, part), done)
+
+
+def find_new(folder: Path, rows: int) -> None:
+    """The real command, up to the moment at which it would hand its plan to Ray."""
+
+    def check_plan(work: ImageWork, plan: Plan) -> NoReturn:
+        found = pa.concat_tables(plan.pending_items(4096))["uri"].to_pylist()
+        sys.exit(found != uris(np.arange(rows // 100) * NEW_EVERY))
+
+    ImageWork.execute = check_plan
+    ray_caption.caption(folder / "list.parquet", folder / "out", model=folder / "model0")
+    sys.exit("no new images were found")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=20_000_000)
+    parser.add_argument("--find-in", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.find_in:
+        find_new(options.find_in, options.rows)
+    from benchmarks.scale import run_measured  # Here, so that the measured process does not import torch.
+
+    with tempfile.TemporaryDirectory() as scratch:
+        make_up(Path(scratch), options.rows)
+        seconds, peak = run_measured([sys.executable, "-m", __spec__.name, *sys.argv[1:], "--find-in", scratch])
+    print(f"Found the {options.rows // 100:,} new images beside {options.rows:,} rows: {seconds:.0f} s, {peak:.0f} MB")
+
+
+if __name__ == "__main__":
+    main()
