@@ -1,5 +1,6 @@
 """The `ray-caption` program: messages to standard error, and errors to exit statuses."""
 
+import io
 import logging
 import os
 import signal
@@ -21,6 +22,8 @@ class _Messages(logging.Handler):
 def main() -> None:
     # Our messages get a descriptor of their own, so that Ray's native code can be sent to the log file.
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII terminal must not fail a finished job.
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO)
     try:

@@ -85,7 +85,7 @@ def _batch_progress(table: dict[str, Any]) -> str:
 
 def _status(status: dict[str, Any]) -> Iterator[str]:
     if status["kind"] == "captions":
-        yield f"Captions by model {status['model_id']}: {_batch_progress(status)}"
+        yield f"Captions by model {status['model_id'] or '(not yet recorded)'}: {_batch_progress(status)}"
         return
     yield f"Corpus: {_splits(status['images'])}"
     for name, features in status["features"].items():

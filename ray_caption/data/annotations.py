@@ -8,7 +8,7 @@ from ray_caption.data.text import read_json, read_lines
 from ray_caption.errors import InputError
 from ray_caption.storage import files
 
-_TOKEN_LINE = re.compile(r"\s*(?P<file>[^\t]+?)#\d+\s(?P<caption>.*)", re.DOTALL)
+_TOKEN_LINE = re.compile(r"\s*(?P<file>[^\t]+?)#\d+\s+(?P<caption>[^\t]*)\t*")
 _FLICKR_SPLIT_FILES = {"trainimages.txt": "train", "devimages.txt": "val", "testimages.txt": "test"}
 _KARPATHY_SPLITS = {"train": "train", "restval": "train", "val": "val", "test": "test"}
 

@@ -34,7 +34,8 @@ def telling_of_waits(pool: Pool) -> Iterator[None]:
     def tell(resources: dict[str, float], state: str) -> None:
         for name, amount in needed.items():
             if resources.get(name, 0) < amount:
-                log.info("Waiting for %ss: %d wanted, %d %s", name, math.ceil(amount), resources.get(name, 0), state)
+                figures = f"{math.ceil(amount)} wanted, {int(resources.get(name, 0))} {state}"
+                log.info("Short of %ss: %s. Workers that do not fit will wait.", name, figures)
 
     def watch() -> None:
         while not stop.wait(_SECONDS_BETWEEN_LOOKS):

@@ -7,7 +7,7 @@ from ray_caption.batch.runs import last_run
 from ray_caption.data.corpus import SPLITS
 from ray_caption.errors import InputError
 from ray_caption.learning.history import RUN_FILE, TrainingRun
-from ray_caption.stages.output import is_output, open_output
+from ray_caption.stages.output import caption_table, is_output, open_output
 from ray_caption.stages.workdir import FeatureSet, TopicSet, WorkDir
 from ray_caption.storage import files, lock
 from ray_caption.storage.tables import PartTable, read_parquet
@@ -21,6 +21,8 @@ def status(path: files.PathLike) -> dict[str, Any]:
         return {"kind": "captions", "model_id": recipe.model_id, **_table_status(table, recipe.stale_before)}
     if files.stat(WorkDir(folder).corpus_path):
         return _workdir_status(WorkDir(folder))
+    if lock.is_held(folder):  # A first run that is still listing its input
+        return {"kind": "captions", "model_id": None, **_table_status(caption_table(folder))}
     raise InputError(f"{path} is neither a caption output nor a work folder.")
 
 

@@ -32,7 +32,7 @@ def is_held(folder: str) -> bool:
     if files.is_s3(folder):
         lease, _ = _read_lease(path)
         return lease is not None and time.time() - lease["renewed"] < _EXPIRY_SECONDS
-    with suppress(FileNotFoundError), open(path, "rb") as file:
+    with suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
