@@ -24,6 +24,7 @@ Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Locations = Annotated[list[Location], BeforeValidator(_as_list)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Split = Literal["train", "val", "test"]
+FloatPrecision = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 class Section(BaseModel):
@@ -56,6 +57,8 @@ class BatchSettings(Section):
     """Model actors. Default: one a GPU, else one a core."""
     batch_size: PositiveInt | None = None
     """Images that an actor takes at once. Default: fitted to the device."""
+    compile: bool = False
+    """On a GPU, run the backbone through `torch.compile`, which slows the start."""
     reads_in_flight: Annotated[int, Field(ge=1, le=256)] = 32
     """Reads that each loading task keeps waiting on storage."""
     commit_seconds: Annotated[float, Field(ge=0)] = 30
@@ -77,6 +80,8 @@ class ExtractSettings(BatchSettings):
     """A timm model on the Hugging Face hub, or a folder like one. Default: the last one used here, else ResNet-50."""
     model: Location | None = None
     """A model whose backbone is used, and whose topics are written in the same pass."""
+    precision: FloatPrecision = "auto"
+    """`auto` is float16 on a GPU and float32 on a CPU. bfloat16 is coarser, so it makes a feature set of its own."""
 
 
 class TopicSettings(Section):
@@ -130,6 +135,8 @@ class TrainSettings(Section):
     """The largest gradient norm."""
     max_words: PositiveInt = 30
     """Longer training captions are cut."""
+    precision: FloatPrecision = "auto"
+    """Of the products; weights stay float32. `auto` is 16 bits on a GPU and on a CPU with bfloat16, else float32."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Seeds the weights, the order of the images and dropout."""
     overwrite: bool = False
@@ -154,6 +161,8 @@ class CaptionSettings(DecodingSettings, BatchSettings):
     """The output folder."""
     model: Location | None = None
     """A model folder or a bundled model's name. Default: the job's trained model, the output's own, or the starter."""
+    precision: Literal[FloatPrecision, "int8"] = "auto"
+    """`auto` is float16 on a GPU. On a CPU it is int8 for a calibrated model, else float32."""
     split: Split | None = None
     """Of a list with a `split` column, such as a corpus, only this split."""
     limit: PositiveInt | None = None

@@ -25,6 +25,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.ray)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["RAY_CAPTION_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not REAL_DATA.is_dir():
@@ -76,11 +81,9 @@ class InProcess:
         self.tamper = lambda blocks: blocks
 
     def execute(self, work, plan):
-        import torch
-
         from ray_caption.batch.loading import apply_model, load_blocks
 
-        model = pkgutil.resolve_name(work.model_class)(torch.device("cpu"), *work.model_arguments)
+        model = pkgutil.resolve_name(work.model_class)(work.engine("cpu", 1), *work.model_arguments)
         options = work.preprocessing.decode_options(work.settings.max_pixels)
 
         def blocks():

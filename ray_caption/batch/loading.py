@@ -2,15 +2,17 @@
 
 import errno
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from ray_caption.batch.reading import read_items
+from ray_caption.data.containers import ITEMS
 from ray_caption.data.decoder_process import DecoderCrashedError, DecoderProcess
 from ray_caption.data.images import DecodeOptions, TooManyPixelsError
+from ray_caption.models.backbone_files import Preprocessing
 from ray_caption.settings import BatchSettings
 from ray_caption.storage.entries import FileTooLargeError, NoCredentialsError
 from ray_caption.storage.tables import ErrorKind
@@ -39,6 +41,17 @@ def load_blocks(items: pa.Table, options: DecodeOptions, settings: BatchSettings
         for name, values in zip(("source_version", "error_kind", "error"), zip(*outcomes, strict=True), strict=True):
             block = block.append_column(name, pa.array(values, pa.string()))
         yield block.append_column("_pixels", pa.FixedSizeListArray.from_arrays(pixels.ravel(), pixels.shape[1]))
+
+
+def load_pixels(uris: Sequence[str], preprocessing: Preprocessing) -> NDArray[np.uint8]:
+    """A few images at once, less the unreadable ones."""
+    settings, items = BatchSettings(), pa.Table.from_pylist([{"uri": uri} for uri in uris], ITEMS)
+    (block,) = load_blocks(items, preprocessing.decode_options(settings.max_pixels), settings, len(items))
+    return _pixels(block, preprocessing.size)[block["error"].is_null().to_numpy()]
+
+
+def _pixels(block: pa.Table, size: int) -> NDArray[np.uint8]:
+    return block["_pixels"].combine_chunks().flatten().to_numpy().reshape(-1, size, size, 3)
 
 
 def _read_failure(error: OSError) -> tuple[ErrorKind, str]:
@@ -71,7 +84,7 @@ def _decode_into(row: NDArray[np.uint8], data: bytes, decoder: DecoderProcess) -
 def apply_model(block: pa.Table, model: ImageModel, size: int) -> pa.Table:
     """Swap a block's pixels for the model's columns, which are null in failed rows."""
     readable = block["error"].is_null().to_numpy()
-    pixels = block["_pixels"].combine_chunks().flatten().to_numpy().reshape(-1, size, size, 3)
+    pixels = _pixels(block, size)
     # A blank image stands in when none is readable, so that the columns still get their types.
     columns = model(pixels[readable] if readable.any() else pixels[:1].copy())
     positions = pa.array(np.cumsum(readable) - 1, mask=~readable)

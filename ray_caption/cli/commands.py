@@ -34,6 +34,9 @@ Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Ov
 Verbose = Annotated[bool, Option("--verbose", callback=_set_verbose, help="Show Ray's own messages too.")]
 Workers = Annotated[int | None, Option(metavar="N", help="Default: one a GPU, else one a core.")]
 RetryFailed = Annotated[bool, Option("--retry-failed", help="Also retry images that failed for a lasting reason.")]
+Precision = Annotated[
+    str | None, Option(metavar="TYPE", help="float32, bfloat16 or float16; for caption also int8. Default: auto.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Split = Annotated[str | None, Option(metavar="NAME", help="Of a corpus, only train, val or test.")]
 
@@ -68,6 +71,7 @@ def caption(
     limit: Annotated[int | None, Option(metavar="N", help="Only the first N images, for a trial.")] = None,
     split: Split = None,
     workers: Workers = None,
+    precision: Precision = None,
     retry_failed: RetryFailed = False,
     prune: Annotated[bool, Option("--prune", help="Remove the rows of images that have vanished.")] = False,
     upgrade: Annotated[bool, Option("--upgrade", help="Replace captions made by another model, resumably.")] = False,
@@ -80,7 +84,7 @@ def caption(
     """Caption a collection of images. Run it again to resume, or to pick up new and changed ones."""
     flags: dict[str, Any] = {"retry_failed": retry_failed, "prune": prune, "upgrade": upgrade, "overwrite": overwrite}
     flags |= {"model": model, "beam_size": beam_size, "limit": limit, "split": split, "workers": workers}
-    chosen = _job(["caption"], config, sets, input=inputs or None, output=output, **flags).caption
+    chosen = _job(["caption"], config, sets, input=inputs or None, output=output, precision=precision, **flags).caption
     if not chosen.input or not chosen.output:
         raise ray_caption.InputError("Name the images and an output folder: ray-caption caption PHOTOS -o OUTPUT")
     ray_caption.caption(**chosen.given())
@@ -138,13 +142,15 @@ def extract(
         str | None, Option("--model", metavar="MODEL", help="Write this model's topics in the same pass.")
     ] = None,
     workers: Workers = None,
+    precision: Precision = None,
     retry_failed: RetryFailed = False,
     config: Config = None,
     sets: Sets = None,
     verbose: Verbose = False,
 ) -> None:
     """Store a feature grid for each image."""
-    job = _job(["extract"], config, sets, backbone=backbone, model=model, workers=workers, retry_failed=retry_failed)
+    flags: dict[str, Any] = {"workers": workers, "precision": precision, "retry_failed": retry_failed}
+    job = _job(["extract"], config, sets, backbone=backbone, model=model, **flags)
     ray_caption.extract(workdir, **job.extract.given())
 
 
@@ -162,13 +168,14 @@ def train(
         str | None, Option(metavar="RUN", help="The run's folder in WORKDIR/runs. Default: default.")
     ] = None,
     workers: Workers = None,
+    precision: Precision = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Delete the run's checkpoint and model first.")] = False,
     config: Config = None,
     sets: Sets = None,
     verbose: Verbose = False,
 ) -> None:
     """Train a captioner, or resume. The best model lands in WORKDIR/runs/RUN/model."""
-    job = _job(["train", "model"], config, sets, name=name, workers=workers, overwrite=overwrite)
+    job = _job(["train", "model"], config, sets, name=name, workers=workers, precision=precision, overwrite=overwrite)
     results.show("train", ray_caption.train(workdir, model=job.model.given(), **job.train.given()))
 
 

@@ -2,8 +2,10 @@
 
 import math
 import pkgutil
-from collections.abc import Generator, Iterator
+import sys
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import pyarrow as pa
@@ -13,9 +15,11 @@ import ray.data
 from ray_caption.batch.loading import ImageModel, apply_model, load_blocks
 from ray_caption.batch.plan import Plan
 from ray_caption.distributed import cluster
+from ray_caption.distributed.heap import keep_freed_memory
 from ray_caption.distributed.runtime import plain_errors, quiet_context
 from ray_caption.distributed.sizing import Pool, size_inference
 from ray_caption.distributed.work import ImageWork
+from ray_caption.inference.engine import Engine
 from ray_caption.progress import counted, log
 from ray_caption.storage import files
 from ray_caption.storage.tables import read_parquet, write_parquet
@@ -26,26 +30,31 @@ _MOST_TASK_ROWS = 4096
 
 
 class _ModelActor:
-    def __init__(self, model_class: str, arguments: Any, pool: Pool, size: int) -> None:
-        self._model_class, self._arguments, self._size = model_class, arguments, size
+    def __init__(self, model_class: str, engine: Engine, arguments: Any, size: int) -> None:
+        self._model_class, self._engine = pkgutil.resolve_name(model_class), engine
+        self._arguments, self._size = arguments, size
         self._model: ImageModel | None = None
-        import torch  # Here and not above: loaders and the driver do without it.
-
-        torch.set_num_threads(pool.threads)
-        self._device = torch.device(pool.device)
+        self._warnings = BufferingHandler(sys.maxsize)
+        log.addHandler(self._warnings)
+        keep_freed_memory()
 
     def __call__(self, block: pa.Table) -> pa.Table:
         # Built on first use: Ray would take an error in the constructor for a dead actor, and hide its cause.
         if self._model is None:
-            self._model = pkgutil.resolve_name(self._model_class)(self._device, *ray.get(self._arguments))
-        return apply_model(block, self._model, self._size)
+            self._model = self._model_class(self._engine, *ray.get(self._arguments))
+        results = apply_model(block, self._model, self._size)
+        # The actor's own log reaches nobody, so its warnings travel with the rows.
+        warnings = "\n".join(record.getMessage() for record in self._warnings.buffer)
+        self._warnings.flush()
+        return results.append_column("_warnings", pa.repeat(warnings, len(results)))
 
 
 def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, None]:
     """Stream result blocks for the plan's pending items."""
     images, settings, size = plan.count_pending(), work.settings, work.preprocessing.size
     pool = size_inference(cluster.nodes(), images, settings.workers)
-    log.info("%s %s on %s", work.verb, counted(images, "image"), pool.describe("float16"))
+    engine = work.engine(pool.device, pool.threads)
+    log.info("%s %s on %s", work.verb, counted(images, "image"), pool.describe(engine.precision))
 
     image_bytes = size * size * 3
     fitted = min(_BLOCK_BYTES[pool.device] // image_bytes, _MOST_BLOCK_ROWS, math.ceil(images / pool.workers))
@@ -70,14 +79,27 @@ def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, Non
         )
         results = pixels.map_batches(
             _ModelActor,
-            fn_constructor_args=(work.model_class, arguments, pool, size),
+            fn_constructor_args=(work.model_class, engine, arguments, size),
             batch_format="pyarrow",
             num_cpus=pool.cpus_each,
             num_gpus=pool.gpus_each,
             compute=ray.data.ActorPoolStrategy(size=pool.workers),
         )
         with cluster.telling_of_waits(pool), plain_errors():
-            yield from results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+            yield from _pass_on_warnings(
+                results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+            )
+
+
+def _pass_on_warnings(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Each warning once, however many actors raise it."""
+    told = set()
+    for block in blocks:
+        for warning in "\n".join(block["_warnings"].unique().to_pylist()).splitlines():
+            if warning and warning not in told:
+                told.add(warning)
+                log.warning("%s", warning)
+        yield block.drop_columns("_warnings")
 
 
 def _configure(context: ray.data.DataContext, pool: Pool, block_bytes: int) -> None:

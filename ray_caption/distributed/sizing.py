@@ -36,9 +36,8 @@ class Pool:
     def device(self) -> str:
         return "cuda" if self.gpus_each else "cpu"
 
-    def describe(self, gpu_precision: str) -> str:
-        device, precision = ("GPU", gpu_precision) if self.gpus_each else ("CPU", "float32")
-        return f"{device}, {precision}, {counted(self.workers, 'worker')}"
+    def describe(self, precision: str) -> str:
+        return f"{'GPU' if self.gpus_each else 'CPU'}, {precision}, {counted(self.workers, 'worker')}"
 
 
 def size_inference(nodes: Sequence[Node], images: int, workers: int | None) -> Pool:

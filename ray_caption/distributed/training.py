@@ -18,10 +18,12 @@ import torch
 from numpy.typing import NDArray
 
 from ray_caption.distributed import cluster
+from ray_caption.distributed.heap import keep_freed_memory
 from ray_caption.distributed.relay import relay
 from ray_caption.distributed.runtime import plain_errors, quiet_context
 from ray_caption.distributed.sizing import Pool, size_training
 from ray_caption.learning.grid_store import GridStore
+from ray_caption.learning.history import TrainingRun
 from ray_caption.learning.loop import Reporter, train_model
 from ray_caption.learning.task import TrainingTask
 from ray_caption.progress import counted, log
@@ -31,16 +33,21 @@ _BYTES_AHEAD = 400 * 2**20
 _MOST_WINDOWS_AHEAD = 16
 
 
-def train_on_cluster(task: TrainingTask, report: Reporter) -> None:
+def train_on_cluster(
+    task: TrainingTask, on_step: Callable[[int, int], None], on_epoch: Callable[[TrainingRun], None]
+) -> None:
     settings = task.run.train
     pool = size_training(cluster.nodes(), min(settings.batch_size, len(task.training)), settings.workers)
-    log.info("Training on %s with %s", pool.describe("float32"), counted(len(task.training), "image"))
     shared_task = ray.put(task)
-    with relay(*report) as (on_step, on_epoch):
+
+    def announce(precision: str) -> None:
+        log.info("Training on %s with %s", pool.describe(precision), counted(len(task.training), "image"))
+
+    with relay(announce, on_step, on_epoch) as (start, step, epoch):
 
         def work(device: torch.device) -> None:
             feed = functools.partial(read_with_ray_data, cpus=pool.feeder_cpus)
-            train_model(ray.get(shared_task), feed, device, Reporter(on_step.now_and_then, on_epoch))
+            train_model(ray.get(shared_task), feed, device, Reporter(start, step.now_and_then, epoch))
 
         run_workers(work, pool, files.join(task.folder, "_ray"))
 
@@ -50,6 +57,7 @@ def run_workers(work: Callable[[torch.device], None], pool: Pool, scratch: str) 
 
     def start() -> None:
         torch.set_num_threads(pool.threads)
+        keep_freed_memory()
         work(ray.train.torch.get_device())
 
     resources = {"CPU": pool.cpus_each, "GPU": pool.gpus_each}

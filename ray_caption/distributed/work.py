@@ -10,6 +10,7 @@ import pyarrow as pa
 from ray_caption.batch.indexes import build_index, index_path, load_index
 from ray_caption.batch.plan import Plan
 from ray_caption.data.containers import Index
+from ray_caption.inference.engine import Engine, choose_precision
 from ray_caption.models.backbone_files import Preprocessing
 from ray_caption.settings import BatchSettings
 from ray_caption.storage import files
@@ -26,9 +27,14 @@ class ImageWork:
     model_class: str
     """`module:name` of an ImageModel, given by name so that the driver need not import torch."""
     model_arguments: Sequence[Any]
-    """What the model takes after the device."""
+    """What the model takes after its Engine."""
     preprocessing: Preprocessing
     settings: BatchSettings
+    precision: str
+    calibrated: bool = False
+
+    def engine(self, device: str, threads: int) -> Engine:
+        return Engine(device, choose_precision(self.precision, device, self.calibrated), threads, self.settings.compile)
 
     def execute(self, plan: Plan) -> Generator[pa.Table, None, None]:
         from ray_caption.distributed.images import process_images

@@ -1,25 +1,56 @@
 """Pixels to grids. `extract` and `caption` both come through here, so they see the same features."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ray_caption.errors import RayCaptionError
+from ray_caption.inference.engine import Engine
+from ray_caption.inference.openvino_backbone import compile_backbone
 from ray_caption.models.backbone import Backbone
 from ray_caption.models.backbone_files import BackboneFiles
+from ray_caption.models.devices import float_type, to_device, type_name
+from ray_caption.progress import log
 
-_CPU_PIXELS_AT_ONCE = 8 * 224 * 224  # More falls out of a core's cache, and is slower.
+GridEncoder = Callable[[NDArray[np.uint8]], Tensor]
+"""From (B, H, W, 3) to float16 grids (B, k, channels) on the device, rounded as the stored ones are."""
+
+_CPU_PIXELS_AT_ONCE = 4 * 224 * 224  # More falls out of a core's cache, and is slower.
 
 
-class GridEncoder:
-    def __init__(self, source: BackboneFiles, device: torch.device) -> None:
-        self.device = device
-        dtype = torch.float32 if device.type == "cpu" else torch.float16
-        self._backbone = Backbone(source).to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+def grid_encoder(source: BackboneFiles, engine: Engine, calibration: bytes | None = None) -> GridEncoder:
+    """The fastest way that works here."""
+    device, size = torch.device(engine.device), source.spec.preprocessing.size
+    on_cpu = device.type == "cpu"
+    dtype = torch.float32 if on_cpu else float_type(engine.precision, device)
 
-    @torch.inference_mode()
-    def __call__(self, pixels: NDArray[np.uint8]) -> Tensor:
-        """float16 grids (B, k, channels) on the device, rounded as the stored ones are."""
-        images = torch.from_numpy(pixels).to(self.device)
-        at_once = max(1, _CPU_PIXELS_AT_ONCE // images.shape[1] ** 2) if self.device.type == "cpu" else len(images)
-        return torch.cat([self._backbone(chunk).half() for chunk in images.split(at_once)])
+    def in_chunks(encode: GridEncoder) -> GridEncoder:
+        step = max(1, _CPU_PIXELS_AT_ONCE // size**2)
+        return lambda pixels: torch.cat([encode(pixels[at : at + step]) for at in range(0, len(pixels), step)])
+
+    if on_cpu or engine.compile:
+        try:
+            if on_cpu:
+                fast = in_chunks(compile_backbone(source, engine.precision, engine.threads, calibration))
+            else:
+                fast = torch_encoder(source, device, dtype, compiled=True)
+            fast(np.zeros((2, size, size, 3), np.uint8))  # Compilers put off much until the first call.
+            return fast
+        except RayCaptionError:
+            raise
+        except Exception as error:  # Compilers raise anything.
+            name, cause = "OpenVINO" if on_cpu else "torch.compile", " ".join(str(error).split())[:200]
+            log.warning("%s failed, so the backbone runs in plain PyTorch, in %s: %s", name, type_name(dtype), cause)
+    plain = torch_encoder(source, device, dtype)
+    return in_chunks(plain) if on_cpu else plain
+
+
+def torch_encoder(
+    source: BackboneFiles, device: torch.device, dtype: torch.dtype, compiled: bool = False
+) -> GridEncoder:
+    backbone = Backbone(source).to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    forward = torch.compile(backbone, dynamic=True) if compiled else backbone
+    return torch.inference_mode()(lambda pixels: forward(to_device(pixels, device)).half())

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from ray_caption.data.tokens import tokenize
 from ray_caption.data.vocabulary import END, START, Vocabulary
 from ray_caption.models.attention import Rows
+from ray_caption.models.devices import widen
 
 
 class Batch(NamedTuple):
@@ -46,4 +47,4 @@ def make_batch(grids: Tensor, topics: Tensor, captions_by_image: Sequence[Sequen
 
 def summed_loss(decoder: nn.Module, batch: Batch, label_smoothing: float) -> Tensor:
     logits = decoder(batch.grids, batch.topics, batch.words, batch.rows)
-    return F.cross_entropy(logits, batch.targets, label_smoothing=label_smoothing, reduction="sum")
+    return F.cross_entropy(widen(logits), batch.targets, label_smoothing=label_smoothing, reduction="sum")

@@ -14,6 +14,8 @@ class Epoch(BaseModel):
     """None without validation images."""
     validated: int
     seconds: float
+    waiting_seconds: float = 0
+    """The part of `seconds` that the first worker spent waiting for input."""
 
 
 class TrainingRun(Document):

@@ -8,19 +8,21 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ray_caption.errors import RayCaptionError
 from ray_caption.learning import team
-from ray_caption.learning.batches import Batch, encode_caption, make_batch, summed_loss
+from ray_caption.learning.batches import encode_caption, make_batch
 from ray_caption.learning.checkpoint import restore_checkpoint, save_checkpoint
 from ray_caption.learning.grid_store import Indices
 from ray_caption.learning.history import CHECKPOINT_FILE, MODEL_FOLDER, RUN_FILE, Epoch, TrainingRun
 from ray_caption.learning.schedule import set_one_cycle_rate
+from ray_caption.learning.step import Learner
 from ray_caption.learning.task import TrainingTask
-from ray_caption.learning.windows import GridFeed, Window, ordered_windows, shuffled_windows, stream_batches
+from ray_caption.learning.windows import GridFeed, TimedFeed, Window, ordered_windows, shuffled_windows, stream_batches
 from ray_caption.metrics.scores import cider
 from ray_caption.models.captioning_model import CaptioningModel
+from ray_caption.models.devices import float_type, type_name
 from ray_caption.settings import DecodingSettings
 from ray_caption.storage import files
 
@@ -28,19 +30,11 @@ _VALIDATION_BATCH = 50
 
 
 class Reporter(NamedTuple):
+    on_start: Callable[[str], None]
+    """Takes the precision, which only a worker can choose."""
     on_step: Callable[[int, int], None]
     """Takes the steps done and the steps in all."""
     on_epoch: Callable[[TrainingRun], None]
-
-
-def backward(decoder: nn.Module, batch: Batch, label_smoothing: float) -> Tensor:
-    """Leave the gradient of the mean loss a word over all workers' batches. Returns this worker's loss and words."""
-    words = torch.tensor(float(len(batch.targets)), device=batch.targets.device)
-    # Workers hold unequal numbers of words, so the mean of their own means would be another loss.
-    words_each = team.add_up(words.clone()) / team.size()
-    loss = summed_loss(decoder, batch, label_smoothing)
-    (loss / words_each).backward()
-    return torch.stack([loss.detach(), words])
 
 
 def train_model(task: TrainingTask, feed: GridFeed, device: torch.device, report: Reporter) -> None:
@@ -52,7 +46,10 @@ def train_model(task: TrainingTask, feed: GridFeed, device: torch.device, report
     optimizer = torch.optim.Adam(model.decoder.parameters(), fused=True)
     restored = restore_checkpoint(files.join(task.folder, CHECKPOINT_FILE), model.decoder, optimizer)
     run = task.run.model_copy(update={"epochs": restored.epochs if restored else []})
-    decoder = team.share_gradients(model.decoder)
+    dtype = float_type(settings.precision, device)
+    learn = Learner(model.decoder, optimizer, settings, dtype)
+    if team.rank() == 0:
+        report.on_start(type_name(dtype))
     captions = [
         [encode_caption(text, model.vocabulary, settings.max_words) for text in texts] for texts in task.captions
     ]
@@ -60,34 +57,29 @@ def train_model(task: TrainingTask, feed: GridFeed, device: torch.device, report
     # One stream serves all the epochs, so the next window is always on its way.
     validation = ordered_windows(np.array_split(task.validation, team.size())[team.rank()], _VALIDATION_BATCH)
     plans = {epoch: _plan_epoch(task, epoch) for epoch in range(len(run.epochs), settings.epochs)}
-    stream = stream_batches(
-        task.store, [window for plan in plans.values() for window in plan + validation], feed, device
-    )
+    windows, timed = [window for plan in plans.values() for window in plan + validation], TimedFeed(feed)
+    stream = stream_batches(task.store, windows, timed, device)
 
     for epoch, plan in plans.items():
         if run.finished:
             break
-        started, steps = time.monotonic(), sum(map(len, plan))
+        started, steps, timed.seconds = time.monotonic(), sum(map(len, plan)), 0
         # Seeding each epoch anew makes a resumed run drop out what an unbroken one would have.
         torch.manual_seed(int(np.random.default_rng((settings.seed, epoch, team.rank())).integers(2**62)))
         model.train()
         totals = torch.zeros(2, device=device)
         for step, (images, grids) in enumerate(itertools.islice(stream, steps), epoch * steps):
             set_one_cycle_rate(optimizer, settings.learning_rate, step / (settings.epochs * steps))
-            optimizer.zero_grad()
             batch = make_batch(grids, torch.tensor(task.topics[images]), [captions[image] for image in images])
-            totals += backward(decoder, batch, settings.label_smoothing)
-            nn.utils.clip_grad_norm_(model.decoder.parameters(), settings.clip_norm)
-            optimizer.step()
+            totals += learn(batch)
             if team.rank() == 0:
                 report.on_step(step + 1, settings.epochs * steps)
         loss, words = team.add_up(totals).tolist()
         if not np.isfinite(loss):
             raise RayCaptionError(f"The loss became {loss} in epoch {epoch + 1}. Lower train.learning_rate.")
         score, validated = _validate(model, task, itertools.islice(stream, sum(map(len, validation))))
-        run.epochs.append(
-            Epoch(loss=loss / words, cider=score, validated=validated, seconds=time.monotonic() - started)
-        )
+        times = {"seconds": time.monotonic() - started, "waiting_seconds": timed.seconds}
+        run.epochs.append(Epoch(loss=loss / words, cider=score, validated=validated, **times))
         if team.rank() == 0:
             _save(task.folder, model, optimizer, run)
             report.on_epoch(run)

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from ray_caption.learning.grid_store import GridStore
 from ray_caption.learning.schedule import set_one_cycle_rate
 from ray_caption.learning.windows import ordered_windows, read_here, shuffled_windows, stream_batches
+from ray_caption.models.devices import autocast, half_type
 from ray_caption.models.topic_extractor import STORED_TOPICS, TopicExtractor, best_topics, noisy_or_loss
 from ray_caption.settings import TopicSettings
 
@@ -67,6 +68,7 @@ def _fit(task: TopicTask, device: torch.device, on_progress: Callable[[int, int]
     extractors.start_at_prior(torch.tensor(priors), cells)
     optimizer = torch.optim.Adam(extractors.to(device).parameters(), fused=True)
 
+    dtype = torch.bfloat16 if half_type(device) == torch.bfloat16 else torch.float32  # float16 would need scaling.
     steps_each = math.ceil(len(training) / _BATCH_SIZE)
     epochs = max(settings.epochs, math.ceil(_LEAST_STEPS / steps_each))
     plans = (shuffled_windows(task.store, training, _BATCH_SIZE, (settings.seed, epoch)) for epoch in range(epochs))
@@ -74,7 +76,8 @@ def _fit(task: TopicTask, device: torch.device, on_progress: Callable[[int, int]
     for step, (images, grids) in enumerate(stream_batches(task.store, windows, read_here, device)):
         set_one_cycle_rate(optimizer, settings.learning_rate, step / (epochs * steps_each))
         present, counts = (torch.tensor(values[images], device=device) for values in (task.present, sees))
-        losses = noisy_or_loss(extractors(grids).view(len(images), heads, words), present[:, None])
+        with autocast(device, dtype):
+            losses = noisy_or_loss(extractors(grids).view(len(images), heads, words), present[:, None])
         optimizer.zero_grad()
         (losses.sum(dim=2) * counts).mean().backward()
         optimizer.step()

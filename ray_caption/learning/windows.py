@@ -5,6 +5,7 @@ enough to a full shuffle, while memory holds only a few windows.
 """
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ray_caption.learning.grid_store import GridStore, Indices
+from ray_caption.models.devices import to_device
 
 Window = list[Indices]
 GridFeed = Callable[[Sequence[GridStore]], Iterator[NDArray[np.float16]]]
@@ -47,6 +49,20 @@ def _as_windows(batches: list[Indices]) -> list[Window]:
     return [batches[start : start + length] for start in range(0, len(batches), length)]
 
 
+class TimedFeed:
+    """A GridFeed that counts how long its reader has waited."""
+
+    def __init__(self, feed: GridFeed) -> None:
+        self._feed, self.seconds = feed, 0.0
+
+    def __call__(self, stores: Sequence[GridStore]) -> Iterator[NDArray[np.float16]]:
+        asked = time.monotonic()
+        for grids in self._feed(stores):
+            self.seconds += time.monotonic() - asked
+            yield grids
+            asked = time.monotonic()
+
+
 def stream_batches(
     store: GridStore, windows: Sequence[Window], feed: GridFeed, device: torch.device
 ) -> Iterator[tuple[Indices, Tensor]]:
@@ -54,5 +70,5 @@ def stream_batches(
     for window, grids in zip(windows, feed([store.select(np.concatenate(window)) for window in windows]), strict=True):
         start = 0
         for images in window:
-            yield images, torch.tensor(grids[start : start + len(images)]).to(device).float()
+            yield images, to_device(grids[start : start + len(images)], device).float()
             start += len(images)

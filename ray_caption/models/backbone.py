@@ -1,7 +1,6 @@
 """The frozen CNN of Eq. 1."""
 
 import safetensors.torch
-import timm
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +13,8 @@ class Backbone(nn.Module):
     std: Tensor
 
     def __init__(self, source: BackboneFiles) -> None:
+        import timm  # Slow to import, and not needed once a compiled form is cached.
+
         super().__init__()
         spec = source.spec
         try:
@@ -24,12 +25,14 @@ class Backbone(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(spec.preprocessing.mean).view(3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(spec.preprocessing.std).view(3, 1, 1))
         self.requires_grad_(False).eval()
+        blank = torch.zeros(1, 3, spec.preprocessing.size, spec.preprocessing.size)
+        maps = self.network.forward_features(blank)  # type: ignore[operator]
+        if maps.ndim != 4 or getattr(self.network, "output_fmt", "NCHW") != "NCHW":
+            raise InputError("This backbone gives no channels-first feature map. Use a CNN, such as a ResNet.")
 
     def forward(self, pixels: Tensor) -> Tensor:
         """uint8 (B, H, W, 3) to grids (B, k, channels)."""
         # The permuted view is channels-last as it stands: nothing is copied.
-        images = (pixels.permute(0, 3, 1, 2).to(self.mean.dtype) - self.mean) / self.std
+        images = (pixels.permute(0, 3, 1, 2).type_as(self.mean) - self.mean) / self.std
         maps = self.network.forward_features(images)  # type: ignore[operator]
-        if maps.ndim != 4 or getattr(self.network, "output_fmt", "NCHW") != "NCHW":
-            raise InputError("This backbone gives no channels-first feature map. Use a CNN, such as a ResNet.")
         return maps.flatten(2).transpose(1, 2)

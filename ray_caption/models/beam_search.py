@@ -1,11 +1,13 @@
 """Beam search over a whole batch: every beam of every image takes each step together."""
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from ray_caption.data.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
+from ray_caption.data.vocabulary import END, PAD, SPECIAL_TOKENS, START, Vocabulary
 from ray_caption.models.decoder import Decoder, Encoded
 
 # Words that leave a caption hanging. Particles that can close one ("looks on" aside: "sits down") are not here.
@@ -14,6 +16,7 @@ _DANGLING = (
     "his its their some through towards toward under over beside against across between atop during"
 )
 _IMPOSSIBLE = float("-inf")
+_GPU_STEPS_BETWEEN_LOOKS = 6  # A look at the scores makes the host wait for the GPU.
 
 
 class Found(NamedTuple):
@@ -44,42 +47,49 @@ def beam_search(
     """The `keep` likeliest captions of each image. No image's result depends on the others in its batch."""
     state = decoder.start(encoded, beams)
     images, device = len(state[0]) // beams, no_ending.device
-    first_rows = torch.arange(images, device=device)[:, None] * beams
     words = torch.full((images, beams), START, device=device)
     tokens = torch.full((images, beams, max_words + 1), PAD, device=device)
     scores = torch.full((images, beams), _IMPOSSIBLE, device=device)
     scores[:, 0] = 0
     finished = Found(tokens[:, :keep].clone(), torch.full((images, keep), _IMPOSSIBLE, device=device))
+    results, places = Found(*map(torch.empty_like, finished)), torch.arange(images, device=device)
 
     for length in range(max_words):
         step = decoder.step(encoded, state, words.flatten())
-        candidates = scores[:, :, None] + step.log_probabilities.view(images, beams, -1)
-        candidates[:, :, [PAD, START, UNKNOWN]] = _IMPOSSIBLE
-        candidates[:, :, END].masked_fill_(no_ending[words], _IMPOSSIBLE)
+        candidates = scores[:, :, None] + step.log_probabilities.view(len(places), beams, -1)
+        endings = candidates[:, :, END].masked_fill(no_ending[words], _IMPOSSIBLE)
+        candidates[:, :, : len(SPECIAL_TOKENS)] = _IMPOSSIBLE
         if length == max_words - 1:
             candidates.masked_fill_(no_ending, _IMPOSSIBLE)
+        scores, chosen = candidates.flatten(1).topk(beams)
 
         # A caption finishes only where its END is among the step's best, as any other word would have to be.
-        endings = candidates[:, :, END].clone()
-        endings.masked_fill_(endings < candidates.flatten(1).topk(beams).values[:, -1:], _IMPOSSIBLE)
+        bar = torch.cat([scores, endings], dim=1).topk(beams).values[:, -1:]
         ended = tokens.clone()
         ended[:, :, length] = END
-        finished = _best(finished, Found(ended, endings), keep)
+        finished = _best(finished, Found(ended, endings.masked_fill(endings < bar, _IMPOSSIBLE)), keep)
 
-        candidates[:, :, END] = _IMPOSSIBLE
-        scores, chosen = candidates.flatten(1).topk(beams)
-        parents, words = (first_rows + chosen // len(no_ending)).flatten(), chosen % len(no_ending)
-        state = tuple(part[parents] for part in step.state)
-        tokens = tokens.flatten(0, 1)[parents].view_as(tokens)
+        parents, words = chosen // len(no_ending), chosen % len(no_ending)
+        tokens = tokens.take_along_dim(parents[:, :, None], dim=1)
         tokens[:, :, length] = words
-        # Scores only fall, so a beam that is behind now can never catch up.
-        if (scores[:, 0] <= finished.log_probability[:, -1]).all():
-            break
+        rows = parents + beams * torch.arange(len(places), device=device)[:, None]
+
+        if device.type == "cpu" or (length + 1) % _GPU_STEPS_BETWEEN_LOOKS == 0:
+            # Scores only fall, so an image whose beams are behind its finished captions can leave the batch.
+            going = (scores[:, 0] > finished.log_probability[:, -1]).nonzero().flatten()
+            if len(going) == 0:
+                break
+            if len(going) < len(places):
+                results.tokens[places], results.log_probability[places] = finished
+                encoded, finished, places, words, tokens, scores, rows = tree_map_only(
+                    Tensor, itemgetter(going), (encoded, finished, places, words, tokens, scores, rows)
+                )
+        state = tuple(part.index_select(0, rows.flatten()) for part in step.state)
 
     # Unfinished captions count only for an image with no finished one.
-    any_finished = finished.log_probability[:, :1].isfinite()
-    found = _best(finished, Found(tokens, scores.masked_fill(any_finished, _IMPOSSIBLE)), keep)
-    return Found(found.tokens.masked_fill(found.log_probability.isinf()[:, :, None], PAD), found.log_probability)
+    unfinished = Found(tokens, scores.masked_fill(finished.log_probability[:, :1].isfinite(), _IMPOSSIBLE))
+    results.tokens[places], results.log_probability[places] = _best(finished, unfinished, keep)
+    return results._replace(tokens=results.tokens.masked_fill(results.log_probability.isinf()[:, :, None], PAD))
 
 
 def _best(first: Found, second: Found, keep: int) -> Found:

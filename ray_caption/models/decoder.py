@@ -8,6 +8,7 @@ State = tuple[Tensor, ...]
 """Tensors with a row for each caption under way. Indexing them all alike reorders the captions."""
 
 Encoded = TypeVar("Encoded")
+"""Tuples of tensors with a row for each image."""
 
 
 class Step(NamedTuple):

@@ -1,4 +1,4 @@
-"""The model folder: `model.json` and `weights.safetensors`. Free of torch; `captioning_model` builds the networks."""
+"""The model folder: its files, as bytes. Free of torch; `captioning_model` builds the networks."""
 
 import hashlib
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from ray_caption.storage.documents import Document, fingerprint
 
 STARTER_MODEL = "resnet50"
 DESCRIPTION_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
+CALIBRATION_FILE = "calibration.safetensors"
 _BUNDLED = Path(__file__).parent / "bundled"
 
 
@@ -33,6 +34,8 @@ class ModelDescription(Document):
 class StoredModel:
     description: ModelDescription
     weights: bytes
+    calibration: bytes | None = None
+    """The ranges that let the backbone run in int8."""
 
     @cached_property
     def id(self) -> str:
@@ -43,6 +46,8 @@ class StoredModel:
 
     def save(self, folder: str) -> None:
         files.write_bytes(files.join(folder, WEIGHTS_FILE), self.weights)
+        if self.calibration:
+            files.write_bytes(files.join(folder, CALIBRATION_FILE), self.calibration)
         self.description.save(files.join(folder, DESCRIPTION_FILE))
 
 
@@ -59,15 +64,15 @@ def load_model(name: str) -> StoredModel:
             f"{name} is neither a model folder, such as WORKDIR/runs/default/model, "
             f"nor a bundled model ({', '.join(bundled_models())})."
         )
-    weights = files.read_bytes(files.join(folder, WEIGHTS_FILE))
-    _check_whole(weights, files.join(folder, WEIGHTS_FILE))
-    return StoredModel(description, weights)
+    weights, calibration = (files.join(folder, file) for file in (WEIGHTS_FILE, CALIBRATION_FILE))
+    return StoredModel(description, _read_whole(weights), _read_whole(calibration) if files.stat(calibration) else None)
 
 
-def _check_whole(weights: bytes, path: str) -> None:
+def _read_whole(path: str) -> bytes:
     import safetensors
 
     try:
-        safetensors.deserialize(weights)
+        safetensors.deserialize(data := files.read_bytes(path))
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is damaged ({error}). Copy the model again.") from None
+    return data

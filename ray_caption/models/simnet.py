@@ -9,6 +9,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ray_caption.models.attention import Attention, Rows
 from ray_caption.models.decoder import State, Step
+from ray_caption.models.devices import widen
+from ray_caption.models.lstm import Layer, for_time_loop, lstm_update
 from ray_caption.settings import ModelSettings
 
 
@@ -56,15 +58,14 @@ class SimNet(nn.Module):
             self.topic_attention.key(embedded),
         )
 
-    def recur(self, encoded: Encoded, rows: Rows, word_gates: Tensor, state: State) -> tuple[State, Tensor]:
+    def recur(
+        self, encoded: Encoded, rows: Rows, state: State, word_gates: Tensor, recurrent_gates: Layer
+    ) -> tuple[State, Tensor]:
         """Input attention (Eq. 2-4), then the LSTM (Eq. 5). Returns the new state and the attention weights."""
         hidden, memory = state
         query = self.input_attention.query(hidden)
         attended, weights = self.input_attention(query, encoded.input_keys, encoded.cells, rows)
-        gates = word_gates + self.recurrent_gates(torch.cat([attended, hidden], dim=1))
-        admit, keep, candidate, emit = gates.chunk(4, dim=1)
-        memory = keep.sigmoid() * memory + admit.sigmoid() * candidate.tanh()
-        return (emit.sigmoid() * memory.tanh(), memory), weights
+        return lstm_update(word_gates + recurrent_gates(torch.cat([attended, hidden], dim=1)), memory), weights
 
     def predict(self, encoded: Encoded, rows: Rows, hidden: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Output attention (Eq. 6-8), topic attention (Eq. 10-13), the gate, and the logits of Eq. 18."""
@@ -92,9 +93,10 @@ class SimNet(nn.Module):
 
     def step(self, encoded: Encoded, state: State, words: Tensor) -> Step:
         rows = Rows.evenly(len(encoded.cells), len(words) // len(encoded.cells), words.device)
-        state, input_weights = self.recur(encoded, rows, self.word_gates(self.dropout(self.embed(words))), state)
+        word_gates = self.word_gates(self.dropout(self.embed(words)))
+        state, input_weights = self.recur(encoded, rows, state, word_gates, self.recurrent_gates)
         logits, attention = self.predict(encoded, rows, state[0])
-        return Step(logits.log_softmax(dim=1), state, {"input": input_weights, **attention})
+        return Step(widen(logits).log_softmax(dim=1), state, {"input": input_weights, **attention})
 
     def forward(self, grids: Tensor, topics: Tensor, words: PackedSequence, rows: Rows) -> Tensor:
         """Teacher-forced logits, one row for each of `words.data`. `rows` places the captions, longest first."""
@@ -102,10 +104,11 @@ class SimNet(nn.Module):
         sizes = words.batch_sizes.tolist()
         state: State = (encoded.cells.new_zeros(sizes[0], self.hidden_size),) * 2
         hidden = []
-        for word_gates in self.word_gates(self.dropout(self.embed(words.data))).split(sizes):
-            unfinished = len(word_gates)
+        word_gates = self.word_gates(self.dropout(self.embed(words.data)))
+        recurrent_gates, word_gates = for_time_loop(self.recurrent_gates, word_gates)
+        for unfinished, gates in zip(sizes, word_gates.split(sizes), strict=True):
             state = tuple(part[:unfinished] for part in state)
-            state, _ = self.recur(encoded, rows.first(unfinished), word_gates, state)
+            state, _ = self.recur(encoded, rows.first(unfinished), state, gates, recurrent_gates)
             hidden.append(state[0])
         # Nothing after the LSTM feeds back, so all the steps are predicted at once.
         slots = torch.cat([rows.slots[:size] * len(sizes) + time for time, size in enumerate(sizes)])

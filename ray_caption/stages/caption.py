@@ -14,7 +14,7 @@ from ray_caption.distributed.scope import ray_scope
 from ray_caption.distributed.work import ImageWork, index_containers
 from ray_caption.errors import InputError
 from ray_caption.models.backbone_files import fetch_pinned_backbone
-from ray_caption.models.folder import STARTER_MODEL, StoredModel, bundled_models, load_model
+from ray_caption.models.folder import CALIBRATION_FILE, STARTER_MODEL, StoredModel, bundled_models, load_model
 from ray_caption.progress import log
 from ray_caption.settings import CaptionSettings, DecodingSettings, differences, parse
 from ray_caption.stages.output import RECIPE_FILE, Recipe, caption_table, model_copy_folder
@@ -45,6 +45,8 @@ def caption(input: files.PathLike | Sequence[files.PathLike], output: files.Path
         kept = bool(old_table.parts()) and not chosen.overwrite
         stored = _stored_recipe(folder) if kept else None
         recipe, model = _choose_recipe(folder, chosen, stored, run_id)
+        if chosen.precision == "int8" and model.calibration is None:
+            raise InputError(f"The model has no {CALIBRATION_FILE}, so it cannot run in int8. Leave out --precision.")
         table = PartTable(
             folder, _fit_columns(old_table, listing.extras) if kept else pa.schema([*CAPTIONS, *listing.extras])
         )
@@ -63,6 +65,8 @@ def caption(input: files.PathLike | Sequence[files.PathLike], output: files.Path
                 model_arguments=(backbone, model, recipe.decoding),
                 preprocessing=backbone.spec.preprocessing,
                 settings=chosen,
+                precision=chosen.precision,
+                calibrated=model.calibration is not None,
             )
             target = Target(table, chosen.retry_failed, recipe.stale_before, {"model_id": model.id})
             run = run_job(

@@ -25,7 +25,7 @@ def extract(workdir: files.PathLike, **settings: Any) -> Run:
     folder = WorkDir.open(workdir)
     model = load_model(chosen.model) if chosen.model else None
     backbone = _choose_backbone(folder, chosen, model)
-    features = FeatureSet(backbone=backbone.spec)
+    features = FeatureSet(backbone=backbone.spec, precision="bfloat16" if chosen.precision == "bfloat16" else "float16")
     tables = [folder.features(features.id)]
     listing = Listing([Source("list", folder.corpus_path)], index_containers=lambda _: [], check_changes=True)
     work = ImageWork(
@@ -35,6 +35,7 @@ def extract(workdir: files.PathLike, **settings: Any) -> Run:
         model_arguments=(backbone, model),
         preprocessing=backbone.spec.preprocessing,
         settings=chosen,
+        precision=chosen.precision,
     )
     with ray_scope(), lock.hold(tables[0].folder) as confirm_lock, list_images(listing) as plan:
         features.save(folder.description_path("features", features.id))

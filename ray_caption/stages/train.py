@@ -11,17 +11,17 @@ from ray_caption.distributed.scope import ray_scope
 from ray_caption.distributed.training import train_on_cluster
 from ray_caption.errors import InputError
 from ray_caption.learning.history import CHECKPOINT_FILE, MODEL_FOLDER, RUN_FILE, TrainingRun
-from ray_caption.learning.loop import Reporter
 from ray_caption.learning.task import TrainingTask
-from ray_caption.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE, ModelDescription
+from ray_caption.models.folder import CALIBRATION_FILE, DESCRIPTION_FILE, WEIGHTS_FILE, ModelDescription
 from ray_caption.progress import log, meter
 from ray_caption.settings import ModelSettings, TrainSettings, differences, parse
+from ray_caption.stages.calibration import add_calibration
 from ray_caption.stages.examples import Examples, load_examples
 from ray_caption.stages.workdir import FeatureSet, TopicSet, WorkDir
 from ray_caption.storage import files, lock
 from ray_caption.storage.documents import fingerprint
 
-_MAY_CHANGE = {"name", "workers", "batch_size", "epochs", "patience", "overwrite"}
+_MAY_CHANGE = {"name", "workers", "batch_size", "epochs", "patience", "precision", "overwrite"}
 _WAY_ON = "Use another --name, or pass --overwrite."
 
 
@@ -41,15 +41,17 @@ def train(workdir: files.PathLike, *, model: Mapping[str, Any] | None = None, **
     record = files.join(task.folder, RUN_FILE)
     with ray_scope(), lock.hold(task.folder):
         if chosen.overwrite:
-            for name in (CHECKPOINT_FILE, f"{MODEL_FOLDER}/{DESCRIPTION_FILE}", f"{MODEL_FOLDER}/{WEIGHTS_FILE}"):
-                files.delete(files.join(task.folder, name))
+            files.delete(files.join(task.folder, CHECKPOINT_FILE))
+            for name in (DESCRIPTION_FILE, WEIGHTS_FILE, CALIBRATION_FILE):
+                files.delete(files.join(task.folder, MODEL_FOLDER, name))
         run = _resume(task)
         run.save(record)
         if not run.finished:
             with meter("Training", None, "steps") as shown:
-                train_on_cluster(task, Reporter(shown.update_of, _log_epoch))
+                train_on_cluster(task, shown.update_of, _log_epoch)
             examples.warn_of_unreadable()
             run = TrainingRun.load(record)
+        add_calibration(files.join(task.folder, MODEL_FOLDER), [examples.images[i].uri for i in task.training])
     best = run.epochs[run.best_epoch - 1]
     return TrainingSummary(files.join(task.folder, MODEL_FOLDER), len(run.epochs), run.best_epoch, best.cider)
 

@@ -19,7 +19,7 @@ class Words(Document):
 
 class FeatureSet(Document):
     backbone: BackboneSpec
-    precision: Literal["float16"] = "float16"
+    precision: Literal["float16", "bfloat16"] = "float16"
     """What the grids are good to. A CPU's float32 and a GPU's float16 both qualify."""
 
     @property

@@ -27,7 +27,7 @@ def test_all_workers_fit_with_room_for_a_feeder(cluster, workers):
 
 def test_defaults():
     assert size_inference(CLUSTERS["mixed"], 10**6, None).describe("float16") == "GPU, float16, 4 workers"
-    assert size_inference(CLUSTERS["laptop"], 10**6, None).describe("float16") == "CPU, float32, 2 workers"
+    assert size_inference(CLUSTERS["laptop"], 10**6, None).describe("int8") == "CPU, int8, 2 workers"
     assert size_inference([Node(64, 0, 5 * GB)], 10**6, None).workers == 4
     few = size_inference(CLUSTERS["laptop"], 10, None)
     assert (few.workers, few.threads) == (1, 2)

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,6 +10,7 @@ from ray_caption.learning import loop
 from ray_caption.learning.history import TrainingRun
 from ray_caption.learning.windows import read_here
 from ray_caption.models.folder import load_model
+from ray_caption.stages import calibration
 from ray_caption.stages import train as train_stage
 from tests.support.scenes import write_dataset
 from tests.support.tiny import SIZES
@@ -25,8 +28,8 @@ def train(tmp_path, work, in_process, tiny_model, monkeypatch):
     ray_caption.extract(work, model=tiny_model)
 
     def run(on_step=lambda step, steps: None, model=SIZES | {"dropout": 0.2}, **settings):
-        def here(task, report):
-            loop.train_model(task, read_here, torch.device("cpu"), report._replace(on_step=on_step))
+        def here(task, _, on_epoch):
+            loop.train_model(task, read_here, torch.device("cpu"), loop.Reporter(print, on_step, on_epoch))
 
         monkeypatch.setattr(train_stage, "train_on_cluster", here)
         return ray_caption.train(work, model=model, **{"epochs": 4, "patience": 9, "batch_size": 8} | settings)
@@ -77,6 +80,21 @@ def test_a_run_can_be_lengthened_but_not_mixed(train, work, tmp_path):
         train()
     train(epochs=1, overwrite=True)
     assert len(TrainingRun.load(str(work / "runs/default/run.json")).epochs) == 1
+
+
+def test_training_ends_with_a_calibration_when_the_photos_are_at_hand(train, tmp_path, caplog):
+    (tmp_path / "data/photos").rename(tmp_path / "away")
+    uncalibrated = load_model(train(epochs=1).model)
+    assert uncalibrated.calibration is None and "will caption in float32" in caplog.text
+    (tmp_path / "away").rename(tmp_path / "data/photos")
+    calibrated = load_model(train(pytest.fail, epochs=1).model)
+    assert calibrated.calibration and calibrated.id == uncalibrated.id
+
+
+def test_a_backbone_that_int8_would_spoil_is_not_calibrated(train, monkeypatch, caplog):
+    monkeypatch.setattr(calibration, "quantise", functools.partial(calibration.quantise, largest_weight=1))
+    assert load_model(train(epochs=1).model).calibration is None
+    assert "its grids move too far" in caplog.text
 
 
 def test_a_diverged_run_says_so(train):

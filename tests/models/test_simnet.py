@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.nn.utils.rnn import unpack_sequence
 
+from benchmarks import textbook
 from ray_caption.data.vocabulary import END, START
-from ray_caption.learning.batches import make_batch
+from ray_caption.learning.batches import make_batch, summed_loss
 from ray_caption.models.simnet import SimNet
 from ray_caption.settings import ModelSettings
 
@@ -81,6 +82,16 @@ def test_logits_equal_the_papers_equations(layer_norm):
     for (image, place), ours in logits.items():
         expected = paper_logits(model, grids[image], topics[image], CAPTIONS[image][place][:-1], layer_norm)
         torch.testing.assert_close(ours, expected)
+
+
+def test_loss_and_gradient_equal_the_textbook_loops():
+    model, grids, topics = make(layer_norm=True)
+    model, grids = model.float(), grids.float()
+    ours = summed_loss(model, make_batch(grids, topics, CAPTIONS), 0.1)
+    theirs = textbook.summed_loss(model, grids, topics, CAPTIONS, 0.1)
+    torch.testing.assert_close(ours, theirs)
+    gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (ours, theirs)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_stepping_equals_teacher_forcing():

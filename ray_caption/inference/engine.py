@@ -1,0 +1,22 @@
+"""How an actor runs its model. Free of torch, because the driver decides."""
+
+from dataclasses import dataclass
+
+from ray_caption.errors import InputError
+
+
+@dataclass(frozen=True)
+class Engine:
+    device: str
+    precision: str
+    threads: int = 1
+    compile: bool = False
+
+
+def choose_precision(asked: str, device: str, calibrated: bool) -> str:
+    if asked == "auto":
+        return "float16" if device == "cuda" else "int8" if calibrated else "float32"
+    if (asked, device) in (("int8", "cuda"), ("float16", "cpu")):
+        fits, found = ("CPUs", "GPUs") if asked == "int8" else ("GPUs", "only CPUs")
+        raise InputError(f"{asked} is for {fits}, and this cluster has {found}. Leave out --precision.")
+    return asked

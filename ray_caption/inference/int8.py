@@ -1,0 +1,99 @@
+"""Running a backbone's convolutions in 8 bits.
+
+A few channels of a ResNet are far larger than the rest, so one scale a tensor would blur the others. Each channel gets
+its own scale, the square root of its peak, and the weights take it back. The shift that rounding the weights leaves
+in each output is then cancelled in the bias.
+"""
+
+import copy
+from collections.abc import Iterator
+
+import safetensors.torch
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.utils import parametrize
+
+_LEAST_CHANNELS = 16  # A layer on the pixels gains little, and loses much.
+
+
+def _layers(network: nn.Module) -> Iterator[tuple[str, nn.Conv2d]]:
+    for name, layer in network.named_modules():
+        if type(layer) is nn.Conv2d and layer.groups == 1 and layer.in_channels >= _LEAST_CHANNELS:
+            yield name, layer
+
+
+@torch.inference_mode()
+def calibrate(backbone: nn.Module, pixels: Tensor) -> bytes:
+    """For each layer, the least, mean and greatest value of each input channel over these images."""
+    watched, seen = copy.deepcopy(backbone), dict[str, list[Tensor]]()
+    for name, layer in _layers(watched):
+
+        def note(_: nn.Module, inputs: tuple[Tensor], name: str = name) -> None:
+            ranges = [reduce(inputs[0], (2, 3)) for reduce in (torch.amin, torch.mean, torch.amax)]
+            seen.setdefault(name, []).append(torch.stack(ranges))
+
+        layer.register_forward_pre_hook(note)
+    for chunk in pixels.split(4):
+        watched(chunk)
+    ranges = {name: torch.cat(chunks, dim=1) for name, chunks in seen.items()}
+    return safetensors.torch.save(
+        {name: torch.stack([low.amin(0), mean.mean(0), high.amax(0)]) for name, (low, mean, high) in ranges.items()}
+    )
+
+
+@torch.no_grad()
+def quantise(backbone: nn.Module, calibration: bytes, largest_weight: int = 127) -> nn.Module:
+    """A copy that rounds as int8 does. OpenVINO turns the marked layers into integer ones."""
+    ranges, traced = safetensors.torch.load(calibration), fx.symbolic_trace(copy.deepcopy(backbone))
+    graph = traced.graph
+    for node in list(graph.nodes):
+        readers = [user for user in node.users if user.op == "call_module" and user.target in ranges]
+        if not readers:
+            continue
+        low, mean, high = ranges[readers[0].target]
+        least, most = (-128, 127) if low.min() < 0 else (0, 255)
+        peak = torch.maximum(high, -low)
+        peak = peak.clamp_min(peak.max() * 1e-3 + 1e-12)
+        step = (peak * peak.max()).sqrt() / most
+        others = [user for user in node.users if user not in readers]
+        with graph.inserting_before(node.next):
+            scaled = _times(traced, node, 1 / step)
+            rounded = graph.call_function(torch.fake_quantize_per_tensor_affine, (scaled, 1.0, 0, least, most))
+            # A shortcut reads the rounded values too, so that no float copy has to be written.
+            restored = _times(traced, rounded, step)
+        for user in others:
+            user.replace_input_with(node, restored)
+        for reader in readers:
+            reader.replace_input_with(node, rounded)
+            _round_weights(traced.get_submodule(reader.target), step, mean / step, largest_weight)
+    graph.eliminate_dead_code()
+    traced.recompile()
+    return traced.eval()
+
+
+def _times(traced: fx.GraphModule, node: fx.Node, factors: Tensor) -> fx.Node:
+    traced.register_buffer(name := f"factors_of_{node.name}", factors.view(1, -1, 1, 1))
+    return traced.graph.call_function(torch.mul, (node, traced.graph.get_attr(name)))
+
+
+def _round_weights(layer: nn.Module, input_step: Tensor, mean_input: Tensor, largest: int) -> None:
+    assert isinstance(layer, nn.Conv2d)
+    weight = (layer.weight * input_step.view(1, -1, 1, 1)).contiguous()
+    rounding = _Rounding(weight.abs().amax(dim=(1, 2, 3)).clamp_min(1e-12) / largest)
+    shift = (weight - rounding(weight)).sum(dim=(2, 3)) @ mean_input
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    layer.bias = nn.Parameter(shift if layer.bias is None else layer.bias + shift, requires_grad=False)
+    parametrize.register_parametrization(layer, "weight", rounding)
+
+
+class _Rounding(nn.Module):
+    steps: Tensor
+    zeros: Tensor
+
+    def __init__(self, steps: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("steps", steps)
+        self.register_buffer("zeros", torch.zeros_like(steps, dtype=torch.int32))
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return torch.fake_quantize_per_channel_affine(weight, self.steps, self.zeros, 0, -128, 127)

@@ -1,0 +1,45 @@
+"""The LSTM's arithmetic, in parts, so that whatever does not feed the recurrence can leave the time loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ray_caption.models.decoder import State
+from ray_caption.models.devices import widen
+
+Layer = Callable[[Tensor], Tensor]
+
+
+def lstm_update(gates: Tensor, memory: Tensor) -> State:
+    """The next hidden state and memory."""
+    admit, keep, candidate, emit = widen(gates).chunk(4, dim=1)
+    memory = keep.sigmoid() * memory + admit.sigmoid() * candidate.tanh()
+    return (emit.sigmoid() * memory.tanh()).to(gates.dtype), memory
+
+
+def for_time_loop(layer: nn.Linear, offsets: Tensor) -> tuple[Layer, Tensor]:
+    """A stand-in for a layer without bias, whose gradient is one product at the end and not a small one each step.
+
+    The stand-in's outputs, in the order of its calls, must be added to the rows of the returned offsets.
+    """
+    weight, inputs = layer.weight.detach().to(offsets.dtype), list[Tensor]()
+
+    def multiply(values: Tensor) -> Tensor:
+        inputs.append(values.detach())
+        return F.linear(values, weight)
+
+    return multiply, _WeightGradient.apply(offsets, layer.weight, inputs)
+
+
+class _WeightGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, offsets: Tensor, weight: Tensor, inputs: list[Tensor]) -> Tensor:
+        context.inputs = inputs  # Still empty: the loop fills it.
+        return offsets.view_as(offsets)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, gradient.T @ torch.cat(context.inputs).to(gradient.dtype), None

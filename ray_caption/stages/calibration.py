@@ -1,0 +1,50 @@
+"""The last step of `train`: calibrating the model's backbone for int8, on a sample of the training photos."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ray_caption.batch.loading import load_pixels
+from ray_caption.data.corpus import hash_fraction
+from ray_caption.errors import InputError
+from ray_caption.inference.int8 import calibrate, quantise
+from ray_caption.models.backbone import Backbone
+from ray_caption.models.backbone_files import BackboneSpec, fetch_pinned_backbone
+from ray_caption.models.folder import CALIBRATION_FILE, load_model
+from ray_caption.progress import log
+from ray_caption.storage import files
+
+_PHOTOS = 144
+_CHECK_EVERY = 9
+_LEAST_COSINE = 0.98
+
+
+def add_calibration(folder: str, training_uris: Sequence[str]) -> None:
+    """A model that cannot be calibrated is still a model, so nothing here fails the run."""
+    model = load_model(folder)
+    if model.calibration:
+        return
+    sample = sorted(training_uris, key=lambda uri: hash_fraction(files.name(uri), "calibration"))[:_PHOTOS]
+    try:
+        files.write_bytes(files.join(folder, CALIBRATION_FILE), _calibration(model.description.backbone, sample))
+    except (InputError, ValueError) as error:
+        log.warning("On a CPU this model will caption in float32, not int8. %s", error)
+
+
+def _calibration(spec: BackboneSpec, uris: Sequence[str]) -> bytes:
+    backbone = Backbone(fetch_pinned_backbone(spec)).to(memory_format=torch.channels_last)
+    pixels = torch.from_numpy(load_pixels(uris, spec.preprocessing))
+    if len(pixels) < 2 * _CHECK_EVERY:
+        raise ValueError(f"Calibration takes {2 * _CHECK_EVERY} training photos, and {len(pixels)} could be read.")
+    checked = np.arange(len(pixels)) % _CHECK_EVERY == 0
+    calibration = calibrate(backbone, pixels[~checked])
+    try:
+        rounded = quantise(backbone, calibration)
+    except Exception as error:  # Tracing an arbitrary network raises anything.
+        raise ValueError(f"Its backbone cannot be traced: {error}") from None
+    grids = [network(pixels[checked]).flatten(1) for network in (backbone, rounded)]
+    cosine = float(torch.cosine_similarity(*grids).mean())
+    if not cosine >= _LEAST_COSINE:
+        raise ValueError(f"In int8 its grids move too far (cosine {cosine:.3f}).")
+    return calibration

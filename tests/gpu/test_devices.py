@@ -1,0 +1,61 @@
+"""The same checks on a GPU, where there is one, and on the CPU. They need neither Ray nor the hub."""
+
+import numpy as np
+import pytest
+import torch
+
+from ray_caption.inference.columns import CaptionColumns
+from ray_caption.inference.engine import Engine
+from ray_caption.inference.grids import grid_encoder, torch_encoder
+from ray_caption.learning.batches import make_batch
+from ray_caption.learning.step import Learner
+from ray_caption.models.backbone_files import fetch_backbone
+from ray_caption.models.folder import load_model
+from ray_caption.models.simnet import SimNet
+from ray_caption.settings import DecodingSettings, ModelSettings, TrainSettings
+from tests.support.scenes import draw_scene
+from tests.support.tiny import SIZES
+
+PIXELS = np.stack([draw_scene(number, 32)[0] for number in range(40)])
+
+
+def on_gpu(*values):
+    return pytest.param("cuda", *values, marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "compiled"),
+    [("cpu", "bfloat16", False), on_gpu("float16", False), on_gpu("bfloat16", False), on_gpu("float16", True)],
+)
+def test_half_precision_grids_are_near_float32(tiny_backbone, device, precision, compiled, caplog):
+    source = fetch_backbone(str(tiny_backbone))
+    grids = grid_encoder(source, Engine(device, precision, compile=compiled))(PIXELS)
+    exact = torch_encoder(source, torch.device("cpu"), torch.float32)(PIXELS)
+    assert grids.device.type == device
+    assert torch.cosine_similarity(grids.cpu().flatten(1).float(), exact.flatten(1).float()).min() > 0.995
+    assert "torch.compile failed" not in caplog.text
+
+
+@pytest.mark.parametrize(("device", "precision"), [("cpu", "bfloat16"), on_gpu("float32"), on_gpu("float16")])
+def test_most_captions_equal_those_of_a_cpu_in_float32(tiny_backbone, tiny_model, device, precision):
+    parts = fetch_backbone(str(tiny_backbone)), load_model(str(tiny_model)), DecodingSettings()
+    ours, exact = (
+        CaptionColumns(Engine(*how), *parts)(PIXELS)["caption"] for how in [(device, precision), ("cpu", "float32")]
+    )
+    assert len(set(exact)) > 3
+    assert np.mean([first == second for first, second in zip(ours, exact, strict=True)]) >= 0.7
+
+
+@pytest.mark.parametrize(("device", "dtype"), [("cpu", torch.bfloat16), on_gpu(torch.bfloat16), on_gpu(torch.float16)])
+def test_mixed_precision_learns_as_float32_does(device, dtype):
+    def losses(dtype):
+        torch.manual_seed(0)
+        decoder = SimNet(ModelSettings(**SIZES), 8, 12).to(device)
+        captions = [[[1, *torch.randint(4, 12, (2 + n % 5,)).tolist(), 2]] * 3 for n in range(21)]
+        batch = make_batch(torch.randn(21, 4, 8).to(device), torch.randint(4, 12, (21, 2)), captions)
+        learn = Learner(decoder, torch.optim.Adam(decoder.parameters(), 0.01), TrainSettings(), dtype)
+        return [float(torch.div(*learn(batch))) for _ in range(30)]
+
+    mixed, exact = losses(dtype), losses(torch.float32)
+    assert mixed != exact and mixed[0] == pytest.approx(exact[0], rel=0.01)
+    assert mixed[-1] == pytest.approx(exact[-1], rel=0.15) and mixed[-1] < 0.7 * mixed[0]

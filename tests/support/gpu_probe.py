@@ -1,0 +1,34 @@
+"""The command line, with a model that notes which GPU Ray gave its actor, and never touches it."""
+
+import functools
+import os
+import time
+from pathlib import Path
+
+import pyarrow as pa
+
+from ray_caption.progress import log
+
+
+class Probe:
+    def __init__(self, engine, *arguments):
+        self.text, folder = f"{engine.device} {engine.precision}", Path(os.environ["PROBES"])
+        (folder / f"{os.getpid()}.probe").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+        log.warning("This is only a probe")
+        for _ in range(600):  # So that the first actor cannot do all the work.
+            if len(list(folder.glob("*.probe"))) < 4:
+                time.sleep(0.1)
+
+    def __call__(self, pixels):
+        return {"caption": pa.repeat(self.text, len(pixels))}
+
+
+if __name__ == "__main__":
+    from ray_caption.cli import main
+    from ray_caption.stages import caption
+
+    def probing(make, **fields):
+        return make(**fields | {"model_class": "tests.support.gpu_probe:Probe"})
+
+    caption.ImageWork = functools.partial(probing, caption.ImageWork)
+    main()
