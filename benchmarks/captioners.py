@@ -1,0 +1,113 @@
+"""The ways of captioning a folder that `benchmarks.captioning` compares. Each returns its steady images a second."""
+
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import ray_caption
+from benchmarks.pairs import Clock
+from ray_caption.models.backbone_files import fetch_pinned_backbone
+from ray_caption.models.folder import load_model
+from ray_caption.settings import DecodingSettings
+
+MODEL, SIZE = "resnet50", (224, 224)
+CORES = len(os.sched_getaffinity(0))
+
+
+class EagerCaptioner:
+    """The product's weights and batched search, in eager float32, channels-last, with the product's heap settings."""
+
+    def __init__(self, threads: int) -> None:
+        import torch
+
+        from ray_caption.distributed.heap import keep_freed_memory
+        from ray_caption.inference.grids import torch_encoder
+        from ray_caption.models.captioning_model import CaptioningModel
+
+        torch.set_num_threads(threads)
+        keep_freed_memory()
+        stored = load_model(MODEL)
+        self.encode = torch_encoder(
+            fetch_pinned_backbone(stored.description.backbone), torch.device("cpu"), torch.float32
+        )
+        self.model = CaptioningModel.from_stored(stored).requires_grad_(False)
+
+    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, list[str]]:
+        found, _ = self.model.caption(self.encode(batch["image"]).float(), DecodingSettings())
+        return {"caption": [self.model.vocabulary.text(ids) for ids in found.tokens[:, 0].tolist()]}
+
+
+def ray_recipe(folder: str, batch_size: int) -> float:
+    import ray.data
+
+    from ray_caption.distributed.runtime import connect, quiet_context
+    from ray_caption.distributed.scope import ray_scope
+
+    clock = Clock()
+    with ray_scope():
+        connect()
+        blocks = len(os.listdir(folder)) // batch_size
+        images = ray.data.read_images(folder, size=SIZE, mode="RGB", override_num_blocks=blocks)
+        quiet_context(images)
+        # An actor a core, each reserving half of it: with whole cores the reads could never start.
+        pool = {"compute": ray.data.ActorPoolStrategy(size=CORES), "num_cpus": 0.5}
+        captions = images.map_batches(EagerCaptioner, fn_constructor_args=(1,), batch_size=batch_size, **pool)
+        for batch in captions.iter_batches(batch_size=None, prefetch_batches=0):
+            clock.add(len(batch["caption"]))
+    return clock.rate()
+
+
+class Photos:
+    def __init__(self, folder: str) -> None:
+        self.paths = sorted(Path(folder).iterdir())
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return np.array(Image.open(self.paths[index]).convert("RGB").resize(SIZE, Image.Resampling.BICUBIC))
+
+
+def data_loader(folder: str, batch_size: int) -> float:
+    from torch.utils.data import DataLoader
+
+    clock, captioner = Clock(), EagerCaptioner(CORES)
+    for pixels in DataLoader(Photos(folder), batch_size, num_workers=max(1, CORES // 4)):
+        clock.add(len(captioner({"image": pixels.numpy()})["caption"]))
+    return clock.rate()
+
+
+def product(folder: str, precision: str) -> float:
+    clock = Clock()
+    clock.follow_meter("Working")
+    with tempfile.TemporaryDirectory() as output:
+        assert not ray_caption.caption(folder, output, model=MODEL, precision=precision).failed
+    return clock.rate()
+
+
+def backbone_alone(folder: str, seconds: float) -> float:
+    with ProcessPoolExecutor(CORES, get_context("spawn")) as pool:
+        return sum(pool.map(_backbone_on_one_core, [folder] * CORES, [seconds] * CORES))
+
+
+def _backbone_on_one_core(folder: str, seconds: float) -> float:
+    import torch
+
+    from ray_caption.distributed.heap import keep_freed_memory
+    from ray_caption.inference.engine import Engine
+    from ray_caption.inference.grids import grid_encoder
+
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    clock, stored, photos = Clock(), load_model(MODEL), Photos(folder)
+    encode = grid_encoder(fetch_pinned_backbone(stored.description.backbone), Engine("cpu", "int8"), stored.calibration)
+    pixels, started = np.stack([photos[index] for index in range(16)]), time.monotonic()
+    while time.monotonic() - started < seconds:
+        clock.add(len(encode(pixels)))
+    return clock.rate()

@@ -1,0 +1,52 @@
+"""`caption` in steady state, beside Ray's own recipe, a DataLoader loop, and the tuned backbone alone.
+
+python -m benchmarks.captioning PHOTOS
+"""
+
+import argparse
+import functools
+import itertools
+import shutil
+import tempfile
+from pathlib import Path
+
+from benchmarks.pairs import in_fresh_process, print_ratio, take_turns
+
+BASELINES = {"Ray's recipe": "ray_recipe", "DataLoader loop": "data_loader"}
+
+
+def copies(photos: Path, folder: Path, count: int) -> Path:
+    folder.mkdir()
+    for number, photo in zip(range(count), itertools.cycle(sorted(photos.glob("*.jpg")))):
+        shutil.copy(photo, folder / f"{number:06d}.jpg")
+    return folder
+
+
+def run(name: str, *arguments: object) -> float:
+    return in_fresh_process(f"benchmarks.captioners:{name}", *arguments)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="a folder of full-size JPEGs, which are repeated as needed")
+    parser.add_argument("--images", type=int, default=384, help="for the baselines; faster contenders get more")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 8, 16, 32], help="tried for each baseline")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        few, more, most = (copies(options.photos, Path(scratch, str(n)), n * options.images) for n in (1, 2, 5))
+        contenders = {}
+        for label, name in BASELINES.items():
+            rates = {size: round(run(name, few, size), 1) for size in options.batch_sizes}
+            print(f"{label}, by batch size: {rates}", flush=True)
+            contenders[label] = functools.partial(run, name, few, max(rates, key=rates.__getitem__))
+        contenders["caption, float32"] = functools.partial(run, "product", more, "float32")
+        contenders["caption"] = functools.partial(run, "product", most, "auto")
+        contenders["backbone alone"] = functools.partial(run, "backbone_alone", few, 15)
+        figures = take_turns(contenders, options.rounds, "images/s")
+    for ours, theirs in [*itertools.product(["caption", "caption, float32"], BASELINES), ("caption", "backbone alone")]:
+        print_ratio(figures, ours, theirs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""simNet's training as a textbook has it: a caption a row, padded, with every decoder layer inside the time loop."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from ray_caption.data.vocabulary import PAD
+from ray_caption.models.attention import Attention
+from ray_caption.models.lstm import lstm_update
+from ray_caption.models.simnet import SimNet
+
+
+def attend(attention: Attention, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    return torch.bmm(attention.score(query[:, None], keys).softmax(dim=1).transpose(1, 2), values).squeeze(1)
+
+
+def summed_loss(
+    model: SimNet, grids: Tensor, topics: Tensor, captions: list[list[list[int]]], smoothing: float
+) -> Tensor:
+    images = [image for image, texts in enumerate(captions) for _ in texts]
+    words = pad_sequence([torch.tensor(text) for texts in captions for text in texts], padding_value=PAD)
+    words = words.to(grids.device)
+    encoded = model.encode(grids[images], topics[images])  # The projection and the keys stay outside the loop.
+    hidden, memory = model.start(encoded, 1)
+    logits = []
+    for previous in words[:-1]:
+        seen = attend(model.input_attention, model.input_attention.query(hidden), encoded.input_keys, encoded.cells)
+        gates = model.word_gates(model.dropout(model.embed(previous)))
+        hidden, memory = lstm_update(gates + model.recurrent_gates(torch.cat([seen, hidden], dim=1)), memory)
+        out = model.dropout(hidden)
+        seen = attend(model.output_attention, model.output_attention.query(out), encoded.output_keys, encoded.cells)
+        query = model.topic_attention.query(out)
+        topic = attend(model.topic_attention, query, encoded.topic_keys, encoded.topics)
+        context = model.context(torch.cat([topic, out], dim=1)).tanh()
+        logits.append(model.output(model.output_dropout(model.merge(query, context, model.visual(seen).tanh())[0])))
+    return F.cross_entropy(
+        torch.cat(logits).float(), words[1:].flatten(), ignore_index=PAD, label_smoothing=smoothing, reduction="sum"
+    )

@@ -1,0 +1,111 @@
+"""The training step beside the textbook loop, and two workers beside one, on a work folder that has its topics.
+
+python -m benchmarks.training WORKDIR
+"""
+
+import argparse
+import functools
+import math
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+
+import numpy as np
+import torch
+
+import ray_caption
+from benchmarks import textbook
+from benchmarks.pairs import Clock, in_fresh_process, print_ratio, take_turns
+from ray_caption.distributed.heap import keep_freed_memory
+from ray_caption.learning.batches import encode_caption, make_batch, summed_loss
+from ray_caption.learning.step import Learner
+from ray_caption.models.captioning_model import CaptioningModel
+from ray_caption.models.devices import autocast
+from ray_caption.settings import ModelSettings, TrainSettings
+from ray_caption.stages.train import make_task
+from ray_caption.stages.workdir import WorkDir
+from ray_caption.storage import files
+
+SETTINGS, CPU = TrainSettings(), torch.device("cpu")
+
+
+def step_rate(workdir: str, loop: str, precision: str, steps: int) -> float:
+    """Captions a second, on all cores, with the grids in memory."""
+    keep_freed_memory()
+    task, _ = make_task(WorkDir.open(workdir), ModelSettings(), SETTINGS)
+    model, dtype, batches = CaptioningModel(task.description), getattr(torch, precision), []
+    for images in np.random.default_rng(0).choice(task.training, (steps, SETTINGS.batch_size), replace=False):
+        texts = [[encode_caption(t, model.vocabulary, SETTINGS.max_words) for t in task.captions[i]] for i in images]
+        batches.append(
+            (torch.tensor(task.store.select(images).read()).float(), torch.tensor(task.topics[images]), texts)
+        )
+
+    decoder, smoothing = model.decoder.eval(), SETTINGS.label_smoothing
+    ours, theirs = (
+        summed_loss(decoder, make_batch(*batches[0]), smoothing),
+        textbook.summed_loss(decoder, *batches[0], smoothing),
+    )
+    assert math.isclose(ours.item(), theirs.item(), rel_tol=1e-5), "the two loops must have the same loss"
+
+    clock, optimizer = Clock(), torch.optim.Adam(decoder.train().parameters(), fused=True)
+    learn = Learner(decoder, optimizer, SETTINGS, dtype) if loop == "ours" else None
+    for batch in batches:
+        if learn:
+            learn(make_batch(*batch))
+        else:
+            optimizer.zero_grad()
+            with autocast(CPU, dtype):
+                loss = textbook.summed_loss(decoder, *batch, smoothing)
+            (loss / sum(len(text) - 1 for texts in batch[2] for text in texts)).backward()
+            torch.nn.utils.clip_grad_norm_(decoder.parameters(), SETTINGS.clip_norm)
+            optimizer.step()
+        clock.add(sum(map(len, batch[2])))
+    return clock.rate()
+
+
+def job_rate(workdir: str, workers: int, batch_size: int, seconds: float) -> float:
+    """Images a second of the real `train`, with one thread a worker."""
+    os.environ["RAY_OVERRIDE_RESOURCES"] = f'{{"CPU": {workers}}}'
+    clock, name = Clock(), f"benchmark-{os.getpid()}"
+    clock.follow_meter("Training")
+
+    def stop_in_time() -> None:
+        while not clock.marks or time.monotonic() - clock.marks[0][0] < seconds:
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_in_time, daemon=True).start()
+    with suppress(SystemExit):
+        ray_caption.train(workdir, name=name, workers=workers, batch_size=batch_size)
+    files.delete_folder(WorkDir.open(workdir).run_folder(name))
+    return clock.rate() * batch_size
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workdir")
+    parser.add_argument("--precisions", nargs="*", default=["float32", "bfloat16"])
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+
+    def contender(function: str, *arguments: object) -> functools.partial[float]:
+        return functools.partial(in_fresh_process, f"{__spec__.name}:{function}", options.workdir, *arguments)
+
+    for precision in options.precisions:
+        loops = {f"{loop}, {precision}": contender("step_rate", loop, precision, 24) for loop in ("ours", "textbook")}
+        print_ratio(take_turns(loops, options.rounds, "captions/s"), *loops)
+
+    size = SETTINGS.batch_size
+    teams = {
+        f"{n} x {each} images": contender("job_rate", n, n * each, 20)
+        for n, each in [(1, size), (2, size), (2, size // 2)]
+    }
+    figures, (one, *others) = take_turns(teams, options.rounds, "images/s"), teams
+    for two in others:
+        print_ratio(figures, two, one)
+
+
+if __name__ == "__main__":
+    main()
