@@ -39,7 +39,7 @@ class EagerCaptioner:
         self.model = CaptioningModel.from_stored(stored).requires_grad_(False)
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, list[str]]:
-        found, _ = self.model.caption(self.encode(batch["image"]).float(), DecodingSettings())
+        found = self.model.caption(self.encode(batch["image"]).float(), DecodingSettings())
         return {"caption": [self.model.vocabulary.text(ids) for ids in found.tokens[:, 0].tolist()]}
 
 

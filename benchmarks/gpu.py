@@ -44,7 +44,7 @@ def captioning(model: StoredModel, backbone: BackboneFiles, device: torch.device
         "default": default,
         "compiled": dataclasses.replace(default, compile=True),
     }
-    actors = {name: CaptionColumns(engine, backbone, model, DecodingSettings()) for name, engine in engines.items()}
+    actors = {name: CaptionColumns(engine, [backbone], [model], DecodingSettings()) for name, engine in engines.items()}
     figures = take_turns(
         {name: rate(functools.partial(actor, pixels), images, device) for name, actor in actors.items()}, 5, "images/s"
     )

@@ -33,7 +33,7 @@ def make_up(folder: Path, rows: int) -> None:
     from benchmarks.collection import write_tiny_model
 
     model_id = load_model(str(write_tiny_model(folder))).id
-    Recipe(model_id=model_id, model=None, decoding=DecodingSettings()).save(str(folder / "out" / RECIPE_FILE))
+    Recipe(models=[model_id], names=[], decoding=DecodingSettings()).save(str(folder / "out" / RECIPE_FILE))
     table = PartTable(str(folder / "out"), CAPTIONS)
     same = {"caption": "a dog runs through the grass", "source_version": "2400000-1767225600000000000"}
     same |= {"model_id": model_id, "run_id": RUN_ID}

@@ -11,8 +11,10 @@ from ray_caption.models.lstm import lstm_update
 from ray_caption.models.simnet import SimNet
 
 
-def attend(attention: Attention, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    return torch.bmm(attention.score(query[:, None], keys).softmax(dim=1).transpose(1, 2), values).squeeze(1)
+def attend(attention: Attention, hidden: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    return torch.bmm(
+        attention.score(attention.query(hidden)[:, None], keys).softmax(dim=1).transpose(1, 2), values
+    ).squeeze(1)
 
 
 def summed_loss(
@@ -25,15 +27,14 @@ def summed_loss(
     hidden, memory = model.start(encoded, 1)
     logits = []
     for previous in words[:-1]:
-        seen = attend(model.input_attention, model.input_attention.query(hidden), encoded.input_keys, encoded.cells)
+        seen = attend(model.input_attention, hidden, encoded.input_keys, encoded.cells)
         gates = model.word_gates(model.dropout(model.embed(previous)))
         hidden, memory = lstm_update(gates + model.recurrent_gates(torch.cat([seen, hidden], dim=1)), memory)
         out = model.dropout(hidden)
-        seen = attend(model.output_attention, model.output_attention.query(out), encoded.output_keys, encoded.cells)
-        query = model.topic_attention.query(out)
-        topic = attend(model.topic_attention, query, encoded.topic_keys, encoded.topics)
+        seen = attend(model.output_attention, out, encoded.output_keys, encoded.cells)
+        topic = attend(model.topic_attention, out, encoded.topic_keys, encoded.topics)
         context = model.context(torch.cat([topic, out], dim=1)).tanh()
-        logits.append(model.output(model.output_dropout(model.merge(query, context, model.visual(seen).tanh())[0])))
+        logits.append(model.output(model.output_dropout(model.merge(out, context, model.visual(seen).tanh())[0])))
     return F.cross_entropy(
         torch.cat(logits).float(), words[1:].flatten(), ignore_index=PAD, label_smoothing=smoothing, reduction="sum"
     )

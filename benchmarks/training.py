@@ -24,7 +24,7 @@ from ray_caption.learning.step import Learner
 from ray_caption.models.captioning_model import CaptioningModel
 from ray_caption.models.devices import autocast
 from ray_caption.settings import ModelSettings, TrainSettings
-from ray_caption.stages.train import make_task
+from ray_caption.stages.training_task import make_task
 from ray_caption.stages.workdir import WorkDir
 from ray_caption.storage import files
 

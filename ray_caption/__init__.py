@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ray_caption.errors import InputError, RayCaptionError, TemporaryError
 
 if TYPE_CHECKING:
+    from ray_caption.stages.analyse import analyse
     from ray_caption.stages.caption import caption
     from ray_caption.stages.evaluate import evaluate
     from ray_caption.stages.export import export
@@ -23,6 +24,7 @@ __all__ = [
     "InputError",
     "RayCaptionError",
     "TemporaryError",
+    "analyse",
     "caption",
     "evaluate",
     "export",

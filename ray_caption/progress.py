@@ -21,6 +21,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def upper_bound_note(applies: bool) -> str:
+    return " [upper bound: ground-truth topics]" if applies else ""
+
+
 class Meter:
     """Counts work, and describes how far it has come."""
 

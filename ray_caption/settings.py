@@ -17,13 +17,14 @@ def _as_text(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else value
+    return [] if value is None else [value] if isinstance(value, str | os.PathLike) else value
 
 
 Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Locations = Annotated[list[Location], BeforeValidator(_as_list)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Split = Literal["train", "val", "test"]
+TopicSource = Literal["fcn", "rk", "knn", "truth", "file"]
 FloatPrecision = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -85,10 +86,24 @@ class ExtractSettings(BatchSettings):
 
 
 class TopicSettings(Section):
+    source: TopicSource = "fcn"
+    """`fcn` (multiple-instance), `rk` (ranking loss), `knn` (neighbours), `truth` (an upper bound) or `file`."""
+    file: Location | None = None
+    """A table of each image's topics. It implies the source `file`."""
+    model: Location | None = None
+    """A model whose extractor and words are used as they are."""
+    kind: Literal["nouns", "all"] = "nouns"
+    """Whether topic words are object `nouns`, or `all` frequent words but the grammatical ones."""
     words: PositiveInt = 400
     """The most topic words to choose."""
-    folds: Annotated[int, Field(ge=2)] = 5
-    """Each training image gets its topics from an extractor that did not see its fold."""
+    word_list: Location | None = None
+    """A text file of topic words, in place of choosing them."""
+    keep: PositiveInt = 20
+    """Topics stored an image: the most that `model.topics` can be."""
+    neighbours: PositiveInt = 30
+    """k, for `knn`."""
+    folds: PositiveInt = 5
+    """Each training image gets its topics from an extractor that did not see its fold. With 1, it did see it."""
     epochs: PositiveInt = 2
     """Passes over the training grids; a small dataset gets more."""
     learning_rate: PositiveFloat = 4e-3
@@ -98,22 +113,44 @@ class TopicSettings(Section):
 
 
 class ModelSettings(Section):
+    decoder: Literal["simnet", "attfcn"] = "simnet"
+    """`simnet`, or `attfcn` for semantic attention with any topic source."""
     grid_size: PositiveInt = 512
-    """g: the width of a projected grid cell."""
+    """The width of a projected grid cell; in attfcn, of the LSTM's input."""
     embedding_size: PositiveInt = 256
-    """e: the width of word and topic embeddings."""
+    """The width of word and topic embeddings."""
     hidden_size: PositiveInt = 512
-    """d: the width of the LSTM."""
-    visual_attention_size: PositiveInt = 49
-    """The width of input and of output attention."""
-    topic_attention_size: PositiveInt = 64
-    """The width of topic attention and of the gate's scorer (5 in the paper)."""
-    topics: Annotated[int, Field(ge=1, le=20)] = 5
-    """m: the topics that the decoder sees."""
-    layer_norm: bool = True
-    """Normalise the projected grid (the paper does not)."""
+    """The width of the LSTM."""
+    topics: PositiveInt = 5
+    """The topics, or attributes, that the decoder sees."""
     dropout: Share = 0.3
-    """On the projected grid, the embeddings and the hidden state; half as much before the output layer."""
+    """On the LSTM's inputs and its hidden state; half as much before the output layer."""
+    input_attention: bool = True
+    """simnet: over the grid, or else the LSTM gets its mean. attfcn: whether attributes enter the input."""
+    output_attention: bool = True
+    """simnet: over the grid, for the output. attfcn: whether attributes enter the output."""
+    topic_attention: bool = True
+    """simnet: over the topics."""
+    gate: Literal["learned"] | Annotated[float, Field(ge=0, le=1)] = "learned"
+    """simnet: `learned`, or a fixed weight for the topics' side; 0.5 is the paper's "no gate"."""
+    shared_scorer: bool = True
+    """simnet: the gate scores with topic attention's weights."""
+    gate_size: PositiveInt = 64
+    """simnet: the width of a scorer that is not shared."""
+    visual_attention_size: PositiveInt = 49
+    """simnet: the width of input and of output attention."""
+    topic_attention_size: PositiveInt = 64
+    """simnet: the width of topic attention (5 in the paper)."""
+    layer_norm: bool = True
+    """simnet: normalise the projected grid (the paper does not)."""
+    fusion: Literal["attention", "max", "concatenate"] = "attention"
+    """attfcn: how attributes are combined: `attention`, `max` or `concatenate` (ATT, MAX and CON)."""
+    attention_penalty: Annotated[float, Field(ge=0)] = 0.001
+    """attfcn: the weight of the attention regulariser."""
+    penalty_p: Annotated[float, Field(ge=1)] = 2
+    """attfcn: the regulariser's p, against attention that stays on one attribute."""
+    penalty_q: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """attfcn: its q, against attention that is spread at one step."""
 
 
 class TrainSettings(Section):
@@ -121,14 +158,34 @@ class TrainSettings(Section):
     """The run's folder in `WORKDIR/runs/`."""
     workers: PositiveInt | None = None
     """Data-parallel workers. Default: one a GPU, else one a core, while each gets 8 images a step."""
+    topic_set: Annotated[str, Field(pattern=r"^\w+$")] | None = None
+    """The fingerprint of the topics to train on, as `status` shows it. Default: the last ones made."""
+    word_vectors: Location | None = None
+    """A GloVe or word2vec text file that the embeddings start from."""
     epochs: PositiveInt = 8
-    """The length of the learning-rate schedule."""
+    """On frozen features; also the length of the one-cycle schedule."""
     patience: PositiveInt = 3
     """Stop after this many epochs without a better validation CIDEr."""
     batch_size: PositiveInt = 16
     """Images a step, over all workers, each with all its captions."""
     learning_rate: PositiveFloat = 2e-3
-    """The peak of Adam's one-cycle schedule."""
+    """The schedule's highest rate."""
+    schedule: Literal["one_cycle", "constant", "decay"] = "one_cycle"
+    """`one_cycle`, `constant`, or exponential `decay`."""
+    half_life: PositiveFloat = 50
+    """The epochs in which a decaying rate halves."""
+    optimizer: Literal["adam", "rmsprop"] = "adam"
+    """`adam` or `rmsprop`."""
+    betas: tuple[Share, Share] = (0.9, 0.999)
+    """Adam's."""
+    fine_tune_epochs: Annotated[int, Field(ge=0)] = 0
+    """The most epochs of a second phase, which trains the decoder and the backbone together, from pixels."""
+    fine_tune_rate: PositiveFloat = 1e-5
+    """The second phase's first rate, which then decays."""
+    fine_tune_layers: Locations = []
+    """The backbone's layers to train, such as `[layer3, layer4]`. Default: all."""
+    visual_attention_first: bool = True
+    """False leaves simNet's visual attention out of the first of two phases, as the paper does."""
     label_smoothing: Share = 0.1
     """The probability that the loss spreads over all words."""
     clip_norm: PositiveFloat = 1.0
@@ -159,8 +216,10 @@ class CaptionSettings(DecodingSettings, BatchSettings):
     """Folders, globs, images, tar shards, Parquet files or lists. Default in a job: the work folder's corpus."""
     output: Location | None = None
     """The output folder."""
-    model: Location | None = None
-    """A model folder or a bundled model's name. Default: the job's trained model, the output's own, or the starter."""
+    model: Locations = []
+    """A model folder or a bundled name; several decode together. Default: the job's, the output's, the starter."""
+    topics: Location | None = None
+    """A table of each image's topics, in place of the model's extractor."""
     precision: Literal[FloatPrecision, "int8"] = "auto"
     """`auto` is float16 on a GPU. On a CPU it is int8 for a calibrated model, else float32."""
     split: Split | None = None
@@ -184,6 +243,12 @@ class EvaluateSettings(Section):
     """Annotations or a work folder. Default in a job: the work folder."""
     split: Split | None = None
     """Only the references of this split. Default in a job: `caption.split`."""
+    intervals: bool = False
+    """Add CIDEr's 95% bootstrap interval, as `CIDEr_low` and `CIDEr_high`."""
+    spice: bool = False
+    """Add SPICE and its subcategories."""
+    corenlp: Location | None = None
+    """The local folder of Stanford CoreNLP 3.6.0, which SPICE needs. It implies `spice`."""
 
 
 class Job(Section):
@@ -206,12 +271,16 @@ def parse(kind: type[SectionT], values: Mapping[str, Any]) -> SectionT:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        problem = error.errors()[0]
+        problem, *others = error.errors()
+    known = setting_names(kind)
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] != "extra_forbidden":
-        wanted = "a section of settings is needed" if problem["type"] == "model_type" else problem["msg"].lower()
+        key = max((name for name in known if f"{key}.".startswith(f"{name}.")), key=len, default=key)
+        # A setting of several types fails once for each.
+        alike = [other for other in others if other["loc"][:-1] == problem["loc"][:-1] == tuple(key.split("."))]
+        wanted = ", or ".join(each["msg"].lower() for each in [problem, *alike])
+        wanted = "a section of settings is needed" if problem["type"] == "model_type" else wanted
         raise InputError(f"The setting {key} cannot be {problem['input']!r}: {wanted}.")
-    known = setting_names(kind)
     same_name = [name for name in known if name.rpartition(".")[2] == problem["loc"][-1]]
     nearest = same_name or difflib.get_close_matches(key, known, n=1, cutoff=0)
     raise InputError(f"There is no setting {key}. Did you mean {nearest[0]}?")

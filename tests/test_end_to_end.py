@@ -9,6 +9,7 @@ import yaml
 
 import ray_caption
 from ray_caption.learning.history import TrainingRun
+from ray_caption.models.folder import load_model
 from ray_caption.stages.workdir import WorkDir
 from ray_caption.storage import files
 from ray_caption.storage.tables import read_parquet
@@ -77,6 +78,18 @@ def test_a_second_run_has_nothing_to_do(job):
     again = ray_caption.run(folder / "again.yaml")
     assert (again["extract"].planned, again["caption"].planned, again["train"]) == (0, 0, first["train"])
     assert [files.stat(info.path) for info in learned] == learned != []
+
+
+def test_two_workers_fine_tune_from_pixels(job, tmp_path):
+    settings = TRAINING | {
+        "name": "tuned",
+        "fine_tune_epochs": 2,
+        "fine_tune_rate": 1e-3,
+        "visual_attention_first": False,
+    }
+    trained = ray_caption.train(job[0] / "work", model=SIZES, **settings)
+    assert load_model(trained.model).tuned_backbone()
+    assert share_named_right(trained.model, tmp_path) >= 0.8
 
 
 def test_a_few_dozen_images_with_everything_on_s3(ray_cluster, bucket, tiny_backbone, tmp_path):

@@ -17,8 +17,8 @@ from ray_caption.settings import BatchSettings
 from ray_caption.storage.entries import FileTooLargeError, NoCredentialsError
 from ray_caption.storage.tables import ErrorKind
 
-ImageModel = Callable[[NDArray[np.uint8]], Mapping[str, pa.Array]]
-"""Takes (images, size, size, 3) and returns columns with a value an image."""
+ImageModel = Callable[[NDArray[np.uint8], Sequence[str]], Mapping[str, pa.Array]]
+"""Takes (images, size, size, 3) with their uris, and returns columns with a value an image."""
 
 _decoder = functools.cache(DecoderProcess)  # One child serves all of a worker's tasks.
 
@@ -43,11 +43,12 @@ def load_blocks(items: pa.Table, options: DecodeOptions, settings: BatchSettings
         yield block.append_column("_pixels", pa.FixedSizeListArray.from_arrays(pixels.ravel(), pixels.shape[1]))
 
 
-def load_pixels(uris: Sequence[str], preprocessing: Preprocessing) -> NDArray[np.uint8]:
-    """A few images at once, less the unreadable ones."""
+def load_pixels(uris: Sequence[str], preprocessing: Preprocessing) -> tuple[NDArray[np.uint8], list[str]]:
+    """Some images at once: the pixels of the readable ones, and a sentence for each of the others."""
     settings, items = BatchSettings(), pa.Table.from_pylist([{"uri": uri} for uri in uris], ITEMS)
     (block,) = load_blocks(items, preprocessing.decode_options(settings.max_pixels), settings, len(items))
-    return _pixels(block, preprocessing.size)[block["error"].is_null().to_numpy()]
+    errors = [f"{uri}: {error}" for uri, error in zip(uris, block["error"].to_pylist(), strict=True) if error]
+    return _pixels(block, preprocessing.size)[block["error"].is_null().to_numpy()], errors
 
 
 def _pixels(block: pa.Table, size: int) -> NDArray[np.uint8]:
@@ -84,9 +85,9 @@ def _decode_into(row: NDArray[np.uint8], data: bytes, decoder: DecoderProcess) -
 def apply_model(block: pa.Table, model: ImageModel, size: int) -> pa.Table:
     """Swap a block's pixels for the model's columns, which are null in failed rows."""
     readable = block["error"].is_null().to_numpy()
-    pixels = _pixels(block, size)
     # A blank image stands in when none is readable, so that the columns still get their types.
-    columns = model(pixels[readable] if readable.any() else pixels[:1].copy())
+    rows = np.flatnonzero(readable) if readable.any() else [0]
+    columns = model(_pixels(block, size)[rows], block["uri"].take(rows).to_pylist())
     positions = pa.array(np.cumsum(readable) - 1, mask=~readable)
     block = block.drop_columns("_pixels")
     for name, values in columns.items():

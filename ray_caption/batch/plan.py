@@ -104,6 +104,10 @@ class Plan:
     def count_pending(self) -> int:
         return int(self._pending().sum())
 
+    def uris(self) -> Iterator[str]:
+        """Every listed image."""
+        return (uri for batch in self._reader("items") for uri in batch["uri"].to_pylist())
+
     def pending_items(self, rows_each: int) -> Iterator[pa.Table]:
         """The images that some table still lacks, in listing order."""
         pending = self._pending()

@@ -37,6 +37,7 @@ RetryFailed = Annotated[bool, Option("--retry-failed", help="Also retry images t
 Precision = Annotated[
     str | None, Option(metavar="TYPE", help="float32, bfloat16 or float16; for caption also int8. Default: auto.")
 ]
+RunName = Annotated[str | None, Option(metavar="RUN", help="The run's folder in WORKDIR/runs. Default: default.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Split = Annotated[str | None, Option(metavar="NAME", help="Of a corpus, only train, val or test.")]
 
@@ -65,8 +66,12 @@ def caption(
     ] = None,
     output: Annotated[str | None, Option("--output", "-o", metavar="OUTPUT", help="The output folder.")] = None,
     model: Annotated[
-        str | None, Option("--model", metavar="MODEL", help="A model folder, or a bundled model's name.")
+        list[str] | None,
+        Option(
+            "--model", metavar="MODEL", help="A model folder, or a bundled model's name. Repeat it for an ensemble."
+        ),
     ] = None,
+    topics: Annotated[str | None, Option(metavar="FILE", help="Each image's topics, in place of the model's.")] = None,
     beam_size: Annotated[int | None, Option(metavar="N", help="Default: 3, or the output's own.")] = None,
     limit: Annotated[int | None, Option(metavar="N", help="Only the first N images, for a trial.")] = None,
     split: Split = None,
@@ -83,7 +88,14 @@ def caption(
 ) -> None:
     """Caption a collection of images. Run it again to resume, or to pick up new and changed ones."""
     flags: dict[str, Any] = {"retry_failed": retry_failed, "prune": prune, "upgrade": upgrade, "overwrite": overwrite}
-    flags |= {"model": model, "beam_size": beam_size, "limit": limit, "split": split, "workers": workers}
+    flags |= {
+        "model": model or None,
+        "topics": topics,
+        "beam_size": beam_size,
+        "limit": limit,
+        "split": split,
+        "workers": workers,
+    }
     chosen = _job(["caption"], config, sets, input=inputs or None, output=output, precision=precision, **flags).caption
     if not chosen.input or not chosen.output:
         raise ray_caption.InputError("Name the images and an output folder: ray-caption caption PHOTOS -o OUTPUT")
@@ -156,7 +168,7 @@ def extract(
 
 @app.command()
 def topics(workdir: WorkDir, config: Config = None, sets: Sets = None, verbose: Verbose = False) -> None:
-    """Choose the topic words, train their extractor, and store each image's topics."""
+    """Choose the topic words, make their extractor, and store each image's topics."""
     chosen = _job(["topics"], config, sets).topics
     results.show("topics", ray_caption.topics(workdir, **chosen.given()))
 
@@ -164,9 +176,7 @@ def topics(workdir: WorkDir, config: Config = None, sets: Sets = None, verbose: 
 @app.command()
 def train(
     workdir: WorkDir,
-    name: Annotated[
-        str | None, Option(metavar="RUN", help="The run's folder in WORKDIR/runs. Default: default.")
-    ] = None,
+    name: RunName = None,
     workers: Workers = None,
     precision: Precision = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Delete the run's checkpoint and model first.")] = False,
@@ -184,11 +194,28 @@ def evaluate(
     captions: Annotated[str, Argument(metavar="CAPTIONS", help="A caption output or a COCO results file.")],
     references: Annotated[str, Argument(metavar="REFERENCES", help="Annotations or a work folder.")],
     split: Split = None,
+    intervals: Annotated[bool, Option("--intervals", help="Add CIDEr's 95% bootstrap interval.")] = False,
+    spice: Annotated[bool, Option("--spice", help="Add SPICE and its subcategories.")] = False,
+    corenlp: Annotated[str | None, Option(metavar="DIR", help="Stanford CoreNLP 3.6.0, which SPICE needs.")] = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
     """Score captions: BLEU-1 to 4, METEOR, ROUGE-L and CIDEr."""
-    results.show("json" if as_json else "evaluate", ray_caption.evaluate(captions, references, split=split))
+    scores = ray_caption.evaluate(captions, references, split=split, intervals=intervals, spice=spice, corenlp=corenlp)
+    results.show("json" if as_json else "evaluate", scores)
+
+
+@app.command()
+def analyse(
+    workdir: WorkDir,
+    name: RunName = None,
+    split: Annotated[str, Option(metavar="NAME", help="train, val or test.")] = "val",
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Measure a run's CIDEr, its topics' precision and recall, and its gate by word."""
+    analysis = ray_caption.analyse(workdir, name=name or "default", split=split)
+    results.show("json" if as_json else "analyse", vars(analysis))
 
 
 @app.command()

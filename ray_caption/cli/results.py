@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ray_caption.progress import counted, log
+from ray_caption.progress import counted, log, upper_bound_note
 
 if TYPE_CHECKING:
     from ray_caption.stages.prepare import CorpusSummary
@@ -53,9 +53,23 @@ def _corpus(summary: "CorpusSummary") -> Iterator[str]:
 def _topics(summary: "TopicSummary") -> Iterator[str]:
     yield f"{counted(len(summary.words), 'topic word')}: {', '.join(summary.words[:10])}, ..."
     for split, score in summary.scores.items():
-        label = "train, out of fold" if split == "train" else split
-        figures = f"precision {score['precision']:.3f}, recall {score['recall']:.3f}, F1 {score['f1']:.3f}"
-        yield f"Best 5 topics, {label}: {figures}"
+        yield f"Best 5 topics, {split}: {_quality(score)}{upper_bound_note(summary.upper_bound)}"
+
+
+def _quality(score: dict[str, float]) -> str:
+    return f"precision {score['precision']:.3f}, recall {score['recall']:.3f}, F1 {score['f1']:.3f}"
+
+
+def _analysis(found: dict[str, Any]) -> Iterator[str]:
+    (low, high), note = found["cider_interval"], upper_bound_note(found["upper_bound"])
+    images = counted(len(found["captions"]), f"{found['split']} image")
+    yield f"CIDEr on {images}: {found['cider']:.3f} (95%: {low:.3f} to {high:.3f}){note}"
+    yield f"Topics: {_quality(found['topics'])}{note}"
+    words = list(found["gate_by_word"].items())
+    gates = {"by class": found["gate_by_class"].items(), "highest": words[:10], "lowest": words[:-11:-1]}
+    for label, means in gates.items():
+        if means:
+            yield f"Gate, {label}: {', '.join(f'{name} {mean:.2f}' for name, mean in means)}"
 
 
 def _cider(score: float | None) -> str:
@@ -63,7 +77,8 @@ def _cider(score: float | None) -> str:
 
 
 def _training(summary: "TrainingSummary") -> Iterator[str]:
-    yield f"Best epoch {summary.best_epoch} of {summary.epochs}, {_cider(summary.validation_cider)}: {summary.model}"
+    score = _cider(summary.validation_cider) + upper_bound_note(summary.upper_bound)
+    yield f"Best epoch {summary.best_epoch} of {summary.epochs}, {score}: {summary.model}"
 
 
 def _scores(scores: dict[str, float]) -> Iterator[str]:
@@ -85,16 +100,19 @@ def _batch_progress(table: dict[str, Any]) -> str:
 
 def _status(status: dict[str, Any]) -> Iterator[str]:
     if status["kind"] == "captions":
-        yield f"Captions by model {status['model_id'] or '(not yet recorded)'}: {_batch_progress(status)}"
+        model = (status["model_id"] or "(not yet recorded)") + upper_bound_note(status["upper_bound"])
+        yield f"Captions by model {model}: {_batch_progress(status)}"
         return
     yield f"Corpus: {_splits(status['images'])}"
     for name, features in status["features"].items():
         yield f"Features {name}, {features['backbone']}: {_batch_progress(features)}"
     for name, topics in status["topics"].items():
-        yield f"Topics {name}: {counted(topics['words'], 'word')}, from features {topics['features']}"
+        words = counted(topics["words"], "word")
+        yield f"Topics {name}: {topics['source']}, {words}, from features {topics['features']}"
     for name, run in status["runs"].items():
         epochs = f"epoch {run['epochs']}/{run['planned_epochs']}"
-        yield f"Run {name}: {run['state']}, {epochs}, {_cider(run['validation_cider'])}"
+        score = _cider(run["validation_cider"]) + upper_bound_note(run["upper_bound"])
+        yield f"Run {name}: {run['state']}, {epochs}, {score}"
 
 
 _LAYOUTS: dict[str, Callable[[Any], Iterator[str]]] = {
@@ -102,6 +120,7 @@ _LAYOUTS: dict[str, Callable[[Any], Iterator[str]]] = {
     "topics": _topics,
     "train": _training,
     "evaluate": _scores,
+    "analyse": _analysis,
     "status": _status,
     "json": lambda result: iter([json.dumps(result, indent=1)]),
 }

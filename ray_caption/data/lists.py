@@ -1,17 +1,15 @@
 """Lists of images in text, CSV or Parquet files. Their other columns ride along to the output."""
 
 import csv
-import io
 import itertools
 import os
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import TextIO
 
 import pyarrow as pa
 
-from ray_caption.data.text import detect_encoding
+from ray_caption.data.text import open_text
 from ray_caption.data.uris import file_uri, member_uri, parse_uri
 from ray_caption.errors import InputError
 from ray_caption.storage import files
@@ -93,16 +91,8 @@ def _read_parquet(path: str) -> Iterator[pa.Table]:
             yield table.select([name for name in names if not name.startswith("__index_level_")])
 
 
-@contextmanager
-def _open_text(path: str, newline: str | None) -> Iterator[TextIO]:
-    with files.open_read(path) as file:
-        encoding = detect_encoding(file.read(1 << 20))
-        file.seek(0)
-        yield io.TextIOWrapper(file, encoding, newline=newline)
-
-
 def _read_lines(path: str) -> Iterator[pa.Table]:
-    with _open_text(path, newline=None) as text:
+    with open_text(path, newline=None) as text:
         while lines := list(itertools.islice(text, _BATCH_ROWS)):
             yield pa.table({"uri": lines})
 
@@ -121,7 +111,7 @@ def _find_header(path: str, text: TextIO) -> tuple[int, str, list[str]]:
 
 
 def _read_csv(path: str) -> Iterator[pa.Table]:
-    with _open_text(path, newline="") as text:
+    with open_text(path, newline="") as text:
         header_line, separator, names = _find_header(path, text)
         reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
 

@@ -1,8 +1,11 @@
 """Text files as people save them."""
 
 import codecs
+import io
 import json
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
 
 from ray_caption.errors import InputError
 from ray_caption.storage import files
@@ -19,6 +22,14 @@ def detect_encoding(start: bytes) -> str:
     except UnicodeDecodeError:
         return "cp1252"
     return "utf-8-sig"
+
+
+@contextmanager
+def open_text(path: str, newline: str | None) -> Iterator[TextIO]:
+    with files.open_read(path) as file:
+        encoding = detect_encoding(file.read(1 << 20))
+        file.seek(0)
+        yield io.TextIOWrapper(file, encoding, newline=newline)
 
 
 def read_text(path: str) -> str:

@@ -5,7 +5,7 @@ one, and verbs seldom open one.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ray_caption.data.tokens import tokenize
 
@@ -14,9 +14,8 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_DETERMINERS = _words(
-    "a an the his her its their some several many another each this these those 's two three four five six seven"
-)
+_NUMBERS = _words("two three four five six seven")
+_DETERMINERS = _NUMBERS | _words("a an the his her its their some several many another each this these those 's")
 _PREPOSITIONS = _words(
     "in on at with of by near for from into onto over under through across behind beside against along around "
     "between towards toward past above below underneath atop during among like inside outside"
@@ -64,6 +63,24 @@ def choose_topic_words(captions_by_image: Sequence[Sequence[str]], most: int) ->
     # Captions in another language, or very few, give the rules nothing to go on.
     english = sum(uses[word] for word in _DETERMINERS) >= 0.08 * uses.total()
     return (nouns if english and len(nouns) >= _LEAST_WORDS else repeated or content or ranked)[:most]
+
+
+def frequent_words(captions_by_image: Sequence[Sequence[str]], most: int) -> list[str]:
+    """Words of any class but the grammatical, those in the most images first."""
+    images = Counter(word for texts in captions_by_image for word in set(tokenize(" ".join(texts))))
+    ranked = sorted(images, key=lambda word: (-images[word], word))
+    return ([word for word in ranked if word not in _GRAMMAR - _NUMBERS] or ranked)[:most]
+
+
+def word_class(word: str, nouns: Collection[str]) -> str:
+    """A rough class, as in simNet's Figure 4."""
+    if word in nouns:
+        return "object"
+    if word in _MODIFIERS or word in _NUMBERS:
+        return "attribute"
+    if word in _PREPOSITIONS or _looks_like_verb(word):
+        return "relation"
+    return "grammar" if word in _GRAMMAR else "other"
 
 
 def _opens_phrase(before: str, word: str) -> bool:

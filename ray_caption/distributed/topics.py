@@ -15,7 +15,7 @@ from ray_caption.progress import counted, log
 
 def learn_topics_on_cluster(task: TopicTask, on_progress: Callable[[int, int], None]) -> TopicResult:
     pool = size_inference(cluster.nodes(), len(task.folds), workers=1)
-    log.info("Learning %s on %s", counted(task.present.shape[1], "topic word"), pool.describe("automatic precision"))
+    log.info("Learning %s on %s", counted(task.counts.shape[1], "topic word"), pool.describe("automatic precision"))
     with relay(on_progress) as (sender,), cluster.telling_of_waits(pool), plain_errors():
 
         @ray.remote(num_cpus=pool.cpus_each, num_gpus=pool.gpus_each)

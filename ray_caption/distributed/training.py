@@ -1,4 +1,4 @@
-"""Data-parallel training on Ray Train, with each worker's grids streamed from Parquet by Ray Data."""
+"""Data-parallel training on Ray Train, with each worker's grids or pixels streamed by Ray Data."""
 
 import functools
 import secrets
@@ -22,7 +22,7 @@ from ray_caption.distributed.heap import keep_freed_memory
 from ray_caption.distributed.relay import relay
 from ray_caption.distributed.runtime import plain_errors, quiet_context
 from ray_caption.distributed.sizing import Pool, size_training
-from ray_caption.learning.grid_store import GridStore
+from ray_caption.learning.grid_store import Store
 from ray_caption.learning.history import TrainingRun
 from ray_caption.learning.loop import Reporter, train_model
 from ray_caption.learning.task import TrainingTask
@@ -79,28 +79,28 @@ def run_workers(work: Callable[[torch.device], None], pool: Pool, scratch: str) 
             files.delete_folder(scratch)
 
 
-def read_with_ray_data(stores: Sequence[GridStore], cpus: float) -> Iterator[NDArray[np.float16]]:
-    """A GridFeed: Ray Data reads the next few windows into the object store while these are in use.
+def read_with_ray_data(stores: Sequence[Store], cpus: float) -> Iterator[NDArray[Any]]:
+    """A Feed: Ray Data reads the next few windows into the object store while these are in use.
 
     Each worker has datasets of its own, as Ray's equal split of a shared one would drop images. They are short,
     because the executor of a dataset that waits for its reader spins, which would halve the trainer's speed.
     """
     if not stores:
         return
-    parts, shape = stores[0].parts, stores[0].shape
 
-    def read(windows: pa.Table) -> Iterator[pa.Table]:
-        for places in windows["item"].to_pylist():
-            grids = GridStore(parts, np.frombuffer(places, np.int32).reshape(-1, 3), shape).read()
-            yield pa.table({"grids": pa.array([grids.tobytes()], pa.large_binary())})
+    def fetch(group: Sequence[Store]) -> list[Any]:
+        def read(windows: pa.Table) -> Iterator[pa.Table]:
+            for window in windows["item"].to_pylist():
+                values = group[window].read()
+                data = pa.array([values.tobytes()], pa.large_binary())
+                yield pa.table({"data": data, "type": [values.dtype.str], "shape": [values.shape]})
 
-    def fetch(group: Sequence[GridStore]) -> list[Any]:
-        dataset = ray.data.from_items([store.places.tobytes() for store in group], override_num_blocks=len(group))
+        dataset = ray.data.from_items(list(range(len(group))), override_num_blocks=len(group))
         quiet_context(dataset).execution_options.preserve_order = True
         readers = ray.data.TaskPoolStrategy(size=readers_at_once)
         return dataset.map_batches(read, batch_format="pyarrow", num_cpus=cpus, compute=readers).to_arrow_refs()
 
-    window_bytes = 2 * max(len(store.places) for store in stores) * shape[0] * shape[1]
+    window_bytes = max(store.nbytes for store in stores)
     count = max(1, min(_BYTES_AHEAD // window_bytes, _MOST_WINDOWS_AHEAD))
     # On a CPU the readers share the trainer's cores, and one keeps up.
     readers_at_once = count if torch.cuda.is_available() else 1
@@ -111,5 +111,5 @@ def read_with_ray_data(stores: Sequence[GridStore], cpus: float) -> Iterator[NDA
             if start < len(stores):
                 coming = background.submit(fetch, stores[start : start + count])
             while blocks:
-                for window in ray.get(blocks.popleft())["grids"]:
-                    yield np.frombuffer(window.as_buffer(), np.float16).reshape(-1, *shape)
+                for data, dtype, shape in zip(*ray.get(blocks.popleft()).columns, strict=True):
+                    yield np.frombuffer(data.as_buffer(), dtype.as_py()).reshape(shape.as_py())

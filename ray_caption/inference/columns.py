@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,17 +11,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ray_caption.data.topic_files import GivenTopics
+from ray_caption.data.vocabulary import UNKNOWN
 from ray_caption.errors import RayCaptionError
 from ray_caption.inference.engine import Engine
-from ray_caption.inference.grids import grid_encoder
+from ray_caption.inference.grids import GridEncoder, grid_encoder
 from ray_caption.models.backbone_files import BackboneFiles
-from ray_caption.models.captioning_model import CaptioningModel
-from ray_caption.models.devices import float_type, half_type
+from ray_caption.models.captioning_model import CaptioningModel, topic_ids
+from ray_caption.models.devices import float_type
+from ray_caption.models.ensemble import Ensemble
 from ray_caption.models.folder import StoredModel
-from ray_caption.models.topic_extractor import STORED_TOPICS, best_topics
+from ray_caption.models.topic_extractor import best_topics
 from ray_caption.progress import log
-from ray_caption.settings import DecodingSettings
+from ray_caption.settings import DecodingSettings, TopicSettings
 from ray_caption.storage.tables import list_column
+
+_STORED_TOPICS = TopicSettings().keep
 
 
 def word_lists(words: Sequence[str], indices: Tensor) -> pa.Array:
@@ -28,21 +34,22 @@ def word_lists(words: Sequence[str], indices: Tensor) -> pa.Array:
 
 
 class _Columns(ABC):
-    def __init__(self, engine: Engine, backbone: BackboneFiles, calibration: bytes | None) -> None:
+    def __init__(self, engine: Engine) -> None:
         torch.set_num_threads(engine.threads)
-        self._encode = grid_encoder(backbone, engine, calibration)
         self._most_images = sys.maxsize
 
     @abstractmethod
-    def compute(self, pixels: NDArray[np.uint8]) -> dict[str, pa.Array]: ...
+    def compute(self, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]: ...
 
     @torch.inference_mode()
-    def __call__(self, pixels: NDArray[np.uint8]) -> dict[str, pa.Array]:
+    def __call__(self, pixels: NDArray[np.uint8], uris: Sequence[str] = ()) -> dict[str, pa.Array]:
         """The batch halves until it fits the GPU's memory, and stays that size."""
         while True:
             size = min(self._most_images, len(pixels))
             try:
-                parts = [self.compute(pixels[start : start + size]) for start in range(0, len(pixels), size)]
+                parts = [
+                    self.compute(pixels[at : at + size], uris[at : at + size]) for at in range(0, len(pixels), size)
+                ]
                 return {name: pa.concat_arrays([part[name] for part in parts]) for name in parts[0]}
             except torch.OutOfMemoryError:
                 if size == 1:
@@ -55,39 +62,77 @@ class FeatureColumns(_Columns):
     """Grids, and topics too when there is a model."""
 
     def __init__(self, engine: Engine, backbone: BackboneFiles, model: StoredModel | None) -> None:
-        super().__init__(engine, backbone, calibration=None)
+        super().__init__(engine)
+        self._encode = grid_encoder(backbone, engine)
         self._model = CaptioningModel.from_stored(model).to(engine.device) if model else None
 
-    def compute(self, pixels: NDArray[np.uint8]) -> dict[str, pa.Array]:
+    def compute(self, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]:
         grids = self._encode(pixels)
         columns = {
             "grid": pa.array(map(np.ndarray.tobytes, grids.cpu().numpy()), pa.binary()),
             "shape": pa.repeat(pa.scalar(grids.shape[1:], pa.list_(pa.int32())), len(grids)),
         }
-        if self._model:
-            scores, topics = best_topics(self._model.extractor(grids.float()), STORED_TOPICS)
+        if self._model and self._model.extractor:
+            scores, topics = best_topics(self._model.extractor(grids.float()), _STORED_TOPICS)
             columns["topics"] = word_lists(self._model.topic_words, topics)
             columns["topic_scores"] = list_column(pa.array(scores.flatten().cpu().numpy()), scores.shape[1])
         return columns
 
 
-class CaptionColumns(_Columns):
-    def __init__(self, engine: Engine, backbone: BackboneFiles, model: StoredModel, decoding: DecodingSettings) -> None:
-        super().__init__(engine, backbone, model.calibration)
-        device = torch.device(engine.device)
-        # Beside an int8 backbone, a float32 decoder would be a large part of the time.
-        self._dtype = half_type(device) if engine.precision == "int8" else float_type(engine.precision, device)
-        self._model = CaptioningModel.from_stored(model).to(device, self._dtype)
-        self._decoding = decoding
+class _Member(NamedTuple):
+    model: CaptioningModel
+    topics_from: str
+    """The id of the backbone that its extractor reads."""
+    grids_from: str
+    """That of the one that its decoder reads, which is another after fine-tuning."""
 
-    def compute(self, pixels: NDArray[np.uint8]) -> dict[str, pa.Array]:
-        found, topics = self._model.caption(self._encode(pixels).to(self._dtype), self._decoding)
-        kept = 1 + self._decoding.alternatives
-        text = self._model.vocabulary.text
-        texts = [[text(ids) for ids in beams] for beams in found.tokens[:, :kept].tolist()]
+
+class CaptionColumns(_Columns):
+    """One model or an ensemble. Each distinct backbone sees a batch once."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        backbones: Sequence[BackboneFiles],
+        models: Sequence[StoredModel],
+        decoding: DecodingSettings,
+        given: GivenTopics | None = None,
+    ) -> None:
+        super().__init__(engine)
+        self._device, self._decoding, self._given = torch.device(engine.device), decoding, given
+        # Beside an int8 backbone, a float32 decoder would be a large part of the time.
+        self._dtype = float_type("auto" if engine.precision == "int8" else engine.precision, self._device)
+        self._members: list[_Member] = []
+        self._encoders: dict[str, GridEncoder] = {}
+        for frozen, stored in zip(backbones, models, strict=True):
+            own = stored.tuned_backbone() or frozen
+            model = CaptioningModel.from_stored(stored).to(self._device, self._dtype)
+            self._members.append(_Member(model, frozen.spec.id, own.spec.id))
+            for source in [own] if given else [frozen, own]:
+                if source.spec.id not in self._encoders:
+                    self._encoders[source.spec.id] = grid_encoder(source, engine, stored.calibration)
+        self._ensemble = Ensemble([member.model.decoder for member in self._members])
+
+    def compute(self, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]:
+        grids = {key: encode(pixels).to(self._dtype) for key, encode in self._encoders.items()}
+        topics = [self._topics(member, grids, uris) for member in self._members]
+        encoded = tuple(
+            member.model.decoder.encode(grids[member.grids_from], own)
+            for member, own in zip(self._members, topics, strict=True)
+        )
+        first = self._members[0].model
+        found, tokens = first.search(self._ensemble, encoded, self._decoding), first.vocabulary.tokens
+        texts = [list(map(first.vocabulary.text, beams)) for beams in found.tokens.tolist()]
+        seen = [[tokens[i] for i in dict.fromkeys(ids) if i != UNKNOWN] for ids in torch.cat(topics, dim=1).tolist()]
         return {
             "caption": pa.array([best for best, *_ in texts], pa.string()),
             "score": pa.array(found.mean_log_probability()[:, 0].cpu().numpy()),
-            "topics": word_lists(self._model.topic_words, topics),
+            "topics": pa.array(seen, pa.list_(pa.string())),
             "alternatives": pa.array([list(filter(None, others)) for _, *others in texts], pa.list_(pa.string())),
         }
+
+    def _topics(self, member: _Member, grids: dict[str, Tensor], uris: Sequence[str]) -> Tensor:
+        if self._given is None:
+            return member.model.see_topics(grids[member.topics_from])
+        vocabulary, count = member.model.vocabulary, member.model.description.settings.topics
+        return torch.tensor([topic_ids(vocabulary, self._given.of(uri), count) for uri in uris], device=self._device)

@@ -18,6 +18,7 @@ class Batch(NamedTuple):
     """Images with all their captions. The captions share their image's grid, and are packed without padding."""
 
     grids: Tensor
+    """Pixels, when the backbone is fine-tuned."""
     topics: Tensor
     words: PackedSequence
     rows: Rows
@@ -46,5 +47,5 @@ def make_batch(grids: Tensor, topics: Tensor, captions_by_image: Sequence[Sequen
 
 
 def summed_loss(decoder: nn.Module, batch: Batch, label_smoothing: float) -> Tensor:
-    logits = decoder(batch.grids, batch.topics, batch.words, batch.rows)
-    return F.cross_entropy(widen(logits), batch.targets, label_smoothing=label_smoothing, reduction="sum")
+    logits, penalty = decoder(batch.grids, batch.topics, batch.words, batch.rows)
+    return F.cross_entropy(widen(logits), batch.targets, label_smoothing=label_smoothing, reduction="sum") + penalty

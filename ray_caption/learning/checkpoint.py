@@ -16,7 +16,7 @@ def save_checkpoint(path: str, decoder: nn.Module, optimizer: torch.optim.Optimi
     for name, parameter in decoder.named_parameters():
         tensors |= {f"optimizer/{name}/{key}": value for key, value in optimizer.state[parameter].items()}
     tensors["run"] = torch.frombuffer(bytearray(run.to_bytes()), dtype=torch.uint8)
-    files.write_bytes(path, safetensors.torch.save({name: value.cpu() for name, value in tensors.items()}))
+    files.write_bytes(path, safetensors.torch.save({name: value.cpu().contiguous() for name, value in tensors.items()}))
 
 
 def restore_checkpoint(path: str, decoder: nn.Module, optimizer: torch.optim.Optimizer) -> TrainingRun | None:
@@ -28,7 +28,7 @@ def restore_checkpoint(path: str, decoder: nn.Module, optimizer: torch.optim.Opt
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is damaged ({error}). Use another --name, or pass --overwrite.") from None
     run = TrainingRun.from_bytes(tensors.pop("run").numpy().tobytes(), path)
-    positions = {name: position for position, (name, _) in enumerate(decoder.named_parameters())}
+    parameters = {name: (position, value) for position, (name, value) in enumerate(decoder.named_parameters())}
     weights: dict[str, Tensor] = {}
     moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for label, value in tensors.items():
@@ -36,7 +36,9 @@ def restore_checkpoint(path: str, decoder: nn.Module, optimizer: torch.optim.Opt
         if owner == "decoder":
             weights[name] = value
         else:
-            moments[positions[name]][key[0]] = value
+            # A fused optimiser takes each moment to be laid out as its weights are, and files know one layout only.
+            position, parameter = parameters[name]
+            moments[position][key[0]] = torch.empty_like(parameter).copy_(value) if value.ndim else value
     decoder.load_state_dict(weights)
     optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
     return run

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +12,33 @@ from ray_caption.storage.tables import PartTable, open_parquet
 Indices = NDArray[np.int64]
 
 
+class Store(Protocol):
+    """What training reads for each image: its grid, or its pixels."""
+
+    def groups(self, indices: Indices) -> Indices:
+        """A number for each image. Images with the same number are cheapest to read together."""
+
+    def select(self, indices: Indices) -> "Store": ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def read(self) -> NDArray[Any]: ...
+
+
 @dataclass(frozen=True)
 class GridStore:
     parts: list[str]
     places: NDArray[np.int32]
     """The part, row group and row of each grid."""
     shape: tuple[int, int]
+
+    def groups(self, indices: Indices) -> Indices:
+        return np.unique(self.places[indices, :2], axis=0, return_inverse=True)[1].ravel()
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * len(self.places) * self.shape[0] * self.shape[1]
 
     def select(self, indices: Indices) -> "GridStore":
         return GridStore(self.parts, self.places[indices], self.shape)

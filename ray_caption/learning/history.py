@@ -23,6 +23,7 @@ class TrainingRun(Document):
 
     data: str
     """A fingerprint of the captions, vocabulary, grids and topics."""
+    topic_set: str = ""
     model: ModelSettings
     train: TrainSettings
     epochs: list[Epoch] = []  # noqa: RUF012 - pydantic copies defaults

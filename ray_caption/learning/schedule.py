@@ -1,18 +1,28 @@
-"""The learning rate over a run."""
+"""The learning rate over a run. It goes by progress alone, so there is no state to restore."""
 
 import math
 
 import torch
 
+from ray_caption.settings import TrainSettings
+
 _WARM_UP = 0.15
 _START, _END = 0.04, 0.002
 
 
-def set_one_cycle_rate(optimizer: torch.optim.Optimizer, peak: float, progress: float) -> None:
-    """Rise to the peak, then fall along a cosine. It goes by progress in [0, 1], so there is no state to restore."""
+def one_cycle(progress: float) -> float:
+    """The share of the peak rate, for progress in [0, 1]: it rises, then falls along a cosine."""
     if progress < _WARM_UP:
-        share = _START + (1 - _START) * progress / _WARM_UP
-    else:
-        share = _END + (1 - _END) * (1 + math.cos(math.pi * (progress - _WARM_UP) / (1 - _WARM_UP))) / 2
+        return _START + (1 - _START) * progress / _WARM_UP
+    return _END + (1 - _END) * (1 + math.cos(math.pi * (progress - _WARM_UP) / (1 - _WARM_UP))) / 2
+
+
+def rate_after(epochs: float, settings: TrainSettings) -> float:
+    if settings.schedule == "one_cycle":
+        return settings.learning_rate * one_cycle(epochs / settings.epochs)
+    return settings.learning_rate * (0.5 ** (epochs / settings.half_life) if settings.schedule == "decay" else 1)
+
+
+def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = peak * share
+        group["lr"] = rate

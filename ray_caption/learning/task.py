@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from ray_caption.learning.grid_store import GridStore, Indices
+from ray_caption.learning.grid_store import Indices, Store
 from ray_caption.learning.history import TrainingRun
+from ray_caption.models.backbone_files import BackboneFiles
 from ray_caption.models.folder import ModelDescription
 
 
@@ -12,10 +13,14 @@ class TrainingTask:
     run: TrainingRun
     folder: str
     description: ModelDescription
-    extractor: bytes
-    store: GridStore
+    extractor: bytes | None
+    store: Store
     captions: list[list[str]]
     topics: Indices
     """(images, m) word ids."""
     training: Indices
     validation: Indices
+    initial: bytes | None = None
+    """Some of the decoder's first weights."""
+    backbone: BackboneFiles | None = None
+    """The backbone to fine-tune. The store then holds pixels."""

@@ -1,12 +1,12 @@
-"""Training the topic extractor, and giving every image its topics.
+"""Making a topic extractor, and giving every image its topics.
 
 An extractor flatters the images it trained on, and a decoder fed those topics learns to trust them too much. So there
 is one extractor for each fold, which never sees that fold, and one for new images, which sees all. They are trained
-side by side, as one wide layer, in the same passes over the grids.
+side by side, as the heads of one wide layer, in the same passes over the grids.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,26 +14,47 @@ import numpy as np
 import safetensors.torch
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
 
-from ray_caption.learning.grid_store import GridStore
-from ray_caption.learning.schedule import set_one_cycle_rate
+from ray_caption.learning.grid_store import GridStore, Indices
+from ray_caption.learning.schedule import one_cycle, set_rate
 from ray_caption.learning.windows import ordered_windows, read_here, shuffled_windows, stream_batches
+from ray_caption.models.captioning_model import CaptioningModel
 from ray_caption.models.devices import autocast, half_type
-from ray_caption.models.topic_extractor import STORED_TOPICS, TopicExtractor, best_topics, noisy_or_loss
+from ray_caption.models.folder import StoredModel
+from ray_caption.models.topic_extractor import (
+    NeighbourExtractor,
+    RankingExtractor,
+    TopicExtractor,
+    best_topics,
+    noisy_or_loss,
+    ranking_loss,
+)
 from ray_caption.settings import TopicSettings
 
 _BATCH_SIZE = 32
 _LEAST_STEPS = 200
 
+OnProgress = Callable[[int, int], None]
+_Extractor = tuple[Callable[[Indices, Tensor], Tensor], dict[str, Tensor]]
+"""What gives the evidence for some of the task's images, and the weights that serve new images."""
+
 
 @dataclass(frozen=True)
 class TopicTask:
     store: GridStore
-    present: NDArray[np.bool_]
-    """(images, words): whether any caption of the image has the word."""
+    counts: NDArray[np.uint8]
+    """(images, words): how often the image's captions have the word."""
     folds: NDArray[np.int64]
     """Each training image's fold; `settings.folds` for the other images."""
     settings: TopicSettings
+    model: StoredModel | None = None
+    """A model whose extractor is used as it is."""
+
+    @property
+    def training(self) -> Indices:
+        return np.flatnonzero(self.folds < self.settings.folds)
 
 
 class TopicResult(NamedTuple):
@@ -42,51 +63,73 @@ class TopicResult(NamedTuple):
     probabilities: NDArray[np.float32]
 
 
-def learn_topics(task: TopicTask, device: torch.device, on_progress: Callable[[int, int], None]) -> TopicResult:
-    heads, words = task.settings.folds + 1, task.present.shape[1]
-    extractors = _fit(task, device, on_progress)
-    ranked = []
-    windows = ordered_windows(np.arange(len(task.folds)), 2 * _BATCH_SIZE)
+def learn_topics(task: TopicTask, device: torch.device, on_progress: OnProgress) -> TopicResult:
+    if task.model:
+        evidence, weights = _borrow(task.model, device)
+    elif task.settings.source == "knn":
+        evidence, weights = _remember(task, device)
+    else:
+        evidence, weights = _fit(task, device, on_progress)
     with torch.inference_mode():
-        for images, grids in stream_batches(task.store, windows, read_here, device):
-            evidence = extractors(grids).view(len(images), heads, words).cpu()
-            ranked.append(best_topics(evidence[np.arange(len(images)), task.folds[images]], STORED_TOPICS))
+        batches = _in_order(task, np.arange(len(task.folds)), device)
+        ranked = [best_topics(evidence(*batch).cpu(), task.settings.keep) for batch in batches]
     probabilities, best = (torch.cat(column).numpy() for column in zip(*ranked, strict=True))
-    last_head = {name: value[-words:].cpu().clone() for name, value in extractors.state_dict().items()}
-    return TopicResult(safetensors.torch.save(last_head), best, probabilities)
+    return TopicResult(safetensors.torch.save({k: v.cpu().clone() for k, v in weights.items()}), best, probabilities)
 
 
-def _fit(task: TopicTask, device: torch.device, on_progress: Callable[[int, int], None]) -> TopicExtractor:
-    settings, (cells, channels) = task.settings, task.store.shape
-    heads, words = settings.folds + 1, task.present.shape[1]
-    training = np.flatnonzero(task.folds < settings.folds)
-    sees = task.folds[:, None] != np.arange(heads)
+def _in_order(task: TopicTask, images: Indices, device: torch.device) -> Iterator[tuple[Indices, Tensor]]:
+    return stream_batches(task.store, ordered_windows(images, 2 * _BATCH_SIZE), read_here, device)
 
-    extractors = TopicExtractor(channels, heads * words)
-    seen = [task.present[training[sees[training, head]]] for head in range(heads)]
+
+def _borrow(model: StoredModel, device: torch.device) -> _Extractor:
+    extractor = CaptioningModel.from_stored(model).to(device).extractor
+    assert extractor is not None
+    return lambda _, grids: extractor(grids), extractor.state_dict()
+
+
+def _remember(task: TopicTask, device: torch.device) -> _Extractor:
+    training, folds = task.training, torch.tensor(task.folds, device=device)
+    sizes = task.store.shape[1], task.counts.shape[1], len(training), task.settings.neighbours
+    extractor = NeighbourExtractor(*sizes).to(device)
+    extractor.features[:] = torch.cat([F.normalize(grids.mean(1)) for _, grids in _in_order(task, training, device)])
+    extractor.counts[:] = torch.tensor(task.counts[training])
+
+    def evidence(images: Indices, grids: Tensor) -> Tensor:
+        return extractor(grids, folds[images, None] == folds[training] if task.settings.folds > 1 else None)
+
+    return evidence, {name: value.half() for name, value in extractor.state_dict().items()}
+
+
+def _fit(task: TopicTask, device: torch.device, on_progress: OnProgress) -> _Extractor:
+    settings, (cells, channels), training, present = task.settings, task.store.shape, task.training, task.counts > 0
+    if settings.folds > 1:
+        head_of, sees = task.folds, task.folds[:, None] != np.arange(settings.folds + 1)
+    else:
+        head_of, sees = np.zeros_like(task.folds), np.ones((len(task.folds), 1), np.bool_)
+    heads, words, ranks = sees.shape[1], present.shape[1], settings.source == "rk"
+
+    extractors = (RankingExtractor if ranks else TopicExtractor)(channels, heads * words)
+    seen = [present[training[sees[training, head]]] for head in range(heads)]
     priors = np.concatenate([(labels.sum(axis=0) + 0.5) / (len(labels) + 1) for labels in seen])
-    extractors.start_at_prior(torch.tensor(priors), cells)
+    extractors.start_at_prior(torch.tensor(priors), 1 if ranks else cells)
     optimizer = torch.optim.Adam(extractors.to(device).parameters(), fused=True)
 
-    dtype = torch.bfloat16 if half_type(device) == torch.bfloat16 else torch.float32  # float16 would need scaling.
+    def by_head(grids: Tensor) -> Tensor:
+        # float16 would need its loss scaled.
+        with autocast(device, torch.bfloat16 if half_type(device) == torch.bfloat16 else torch.float32):
+            return extractors(grids).view(len(grids), heads, words)
+
     steps_each = math.ceil(len(training) / _BATCH_SIZE)
     epochs = max(settings.epochs, math.ceil(_LEAST_STEPS / steps_each))
     plans = (shuffled_windows(task.store, training, _BATCH_SIZE, (settings.seed, epoch)) for epoch in range(epochs))
     windows = [window for plan in plans for window in plan]
     for step, (images, grids) in enumerate(stream_batches(task.store, windows, read_here, device)):
-        set_one_cycle_rate(optimizer, settings.learning_rate, step / (epochs * steps_each))
-        present, counts = (torch.tensor(values[images], device=device) for values in (task.present, sees))
-        with autocast(device, dtype):
-            losses = noisy_or_loss(extractors(grids).view(len(images), heads, words), present[:, None])
+        set_rate(optimizer, settings.learning_rate * one_cycle(step / (epochs * steps_each)))
+        labels, counted = (torch.tensor(values[images], device=device) for values in (present, sees))
+        losses = (ranking_loss if ranks else noisy_or_loss)(by_head(grids), labels[:, None])
         optimizer.zero_grad()
-        (losses.sum(dim=2) * counts).mean().backward()
+        (losses.sum(dim=2) * counted).mean().backward()
         optimizer.step()
         on_progress(step + 1, epochs * steps_each)
-    return extractors
-
-
-def topic_quality(best: NDArray[np.int64], present: NDArray[np.bool_]) -> dict[str, float]:
-    """Precision, recall and F1 of the given topics against the topic words in the images' captions."""
-    hits = float(np.take_along_axis(present, best, axis=1).sum())
-    precision, recall = hits / best.size, hits / max(1, int(present.sum()))
-    return {"precision": precision, "recall": recall, "f1": 2 * precision * recall / (precision + recall or 1)}
+    last_head = {name: value[-words:] for name, value in extractors.state_dict().items()}
+    return lambda images, grids: by_head(grids)[np.arange(len(images)), head_of[images]], last_head

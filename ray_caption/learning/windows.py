@@ -7,33 +7,34 @@ enough to a full shuffle, while memory holds only a few windows.
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ray_caption.learning.grid_store import GridStore, Indices
+from ray_caption.learning.grid_store import Indices, Store
 from ray_caption.models.devices import to_device
 
 Window = list[Indices]
-GridFeed = Callable[[Sequence[GridStore]], Iterator[NDArray[np.float16]]]
+Feed = Callable[[Sequence[Store]], Iterator[NDArray[Any]]]
 """Reads each store, in order."""
 
 _WINDOW_IMAGES = 512
 
 
-def read_here(stores: Sequence[GridStore]) -> Iterator[NDArray[np.float16]]:
-    return map(GridStore.read, stores)
+def read_here(stores: Sequence[Store]) -> Iterator[NDArray[Any]]:
+    return (store.read() for store in stores)
 
 
 def shuffled_windows(
-    store: GridStore, images: Indices, batch_size: int, seed: Sequence[int], rank: int = 0, workers: int = 1
+    store: Store, images: Indices, batch_size: int, seed: Sequence[int], rank: int = 0, workers: int = 1
 ) -> list[Window]:
     """One worker's share of an epoch. Every image is dealt once, and every worker gets the same number of steps."""
     random = np.random.default_rng(seed)
-    groups, group_of = np.unique(store.places[images, :2], axis=0, return_inverse=True)
-    order = images[np.argsort(random.permutation(len(groups))[group_of.ravel()], kind="stable")]
+    groups = store.groups(images)
+    order = images[np.argsort(random.permutation(groups.max() + 1)[groups], kind="stable")]
     steps = min(math.ceil(len(images) / batch_size), len(images) // workers)
     share = np.array_split(order, workers)[rank]
     windows = _as_windows(np.array_split(share, steps))
@@ -50,12 +51,12 @@ def _as_windows(batches: list[Indices]) -> list[Window]:
 
 
 class TimedFeed:
-    """A GridFeed that counts how long its reader has waited."""
+    """A Feed that counts how long its reader has waited."""
 
-    def __init__(self, feed: GridFeed) -> None:
+    def __init__(self, feed: Feed) -> None:
         self._feed, self.seconds = feed, 0.0
 
-    def __call__(self, stores: Sequence[GridStore]) -> Iterator[NDArray[np.float16]]:
+    def __call__(self, stores: Sequence[Store]) -> Iterator[NDArray[Any]]:
         asked = time.monotonic()
         for grids in self._feed(stores):
             self.seconds += time.monotonic() - asked
@@ -64,9 +65,9 @@ class TimedFeed:
 
 
 def stream_batches(
-    store: GridStore, windows: Sequence[Window], feed: GridFeed, device: torch.device
+    store: Store, windows: Sequence[Window], feed: Feed, device: torch.device
 ) -> Iterator[tuple[Indices, Tensor]]:
-    """Each batch's images with their float32 grids."""
+    """Each batch's images with their grids or pixels, in float32."""
     for window, grids in zip(windows, feed([store.select(np.concatenate(window)) for window in windows]), strict=True):
         start = 0
         for images in window:

@@ -10,12 +10,12 @@ from pycocoevalcap.tokenizer import ptbtokenizer
 
 from ray_caption.errors import RayCaptionError
 
-_JAVA = ("java", "-Dfile.encoding=UTF-8")
+JAVA = ("java", "-Dfile.encoding=UTF-8")
 
 
 def java_works() -> bool:
     try:
-        return subprocess.run([*_JAVA, "-version"], capture_output=True, check=False).returncode == 0
+        return subprocess.run([*JAVA, "-version"], capture_output=True, check=False).returncode == 0
     except OSError:
         return False
 
@@ -25,7 +25,7 @@ def ptb_tokenize(texts: Sequence[str]) -> list[str]:
     jar = Path(ptbtokenizer.__file__).with_name(ptbtokenizer.STANFORD_CORENLP_3_4_1_JAR)
     # It answers line by line, so any line break inside a text would shift all the later ones.
     lines = "".join(" ".join(text.replace("|||", " ").split()) + "\n" for text in texts)
-    command = [*_JAVA, "-cp", str(jar), "edu.stanford.nlp.process.PTBTokenizer", "-preserveLines", "-lowerCase"]
+    command = [*JAVA, "-cp", str(jar), "edu.stanford.nlp.process.PTBTokenizer", "-preserveLines", "-lowerCase"]
     result = subprocess.run(command, input=lines.encode(errors="replace"), capture_output=True, check=False)
     answers = result.stdout.decode().split("\n")[:-1]
     if result.returncode or len(answers) != len(texts):
@@ -46,7 +46,7 @@ class _Meteor(meteor.Meteor):  # type: ignore[misc]
 
 def meteor_score(references: Mapping[int, list[str]], candidates: Mapping[int, list[str]]) -> float:
     jar = Path(meteor.__file__).with_name(meteor.METEOR_JAR)
-    command = [*_JAVA, "-Xmx2G", "-jar", str(jar), "-", "-", "-stdio", "-l", "en", "-norm"]
+    command = [*JAVA, "-Xmx2G", "-jar", str(jar), "-", "-", "-stdio", "-l", "en", "-norm"]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, cwd=jar.parent, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process:
         try:

@@ -1,13 +1,17 @@
 """Corpus scores for captions. CIDEr weighs words by the whole set, so scores of parts must never be averaged."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
 from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 
 from ray_caption.data.tokens import tokenize
 from ray_caption.metrics import java
+from ray_caption.metrics.spice import spice_scores
 from ray_caption.progress import log
 
 _ByImage = dict[int, list[str]]
@@ -15,10 +19,23 @@ _ByImage = dict[int, list[str]]
 
 def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
     """CIDEr alone and without Java, for validation."""
+    return float(cider_by_image(captions, references).mean())
+
+
+def cider_by_image(captions: Sequence[str], references: Sequence[Sequence[str]]) -> NDArray[np.float64]:
     return _cider(*_tokenized(captions, references, _plain_tokenize))
 
 
-def all_scores(captions: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+def interval(by_image: NDArray[np.float64]) -> tuple[float, float]:
+    """The 95% bootstrap interval of a mean over images. It leaves out the luck of a training seed."""
+    random = np.random.default_rng(0)
+    low, high = np.quantile([random.choice(by_image, len(by_image)).mean() for _ in range(2000)], [0.025, 0.975])
+    return float(low), float(high)
+
+
+def all_scores(
+    captions: Sequence[str], references: Sequence[Sequence[str]], intervals: bool = False, corenlp: Path | None = None
+) -> dict[str, float]:
     """Scores under pycocoevalcap's names. `references[i]` belong to `captions[i]`."""
     has_java = java.java_works()
     if not has_java:
@@ -32,12 +49,16 @@ def all_scores(captions: Sequence[str], references: Sequence[Sequence[str]]) -> 
     if has_java:
         scores["METEOR"] = java.meteor_score(truth, guesses)
     scores["ROUGE_L"] = float(Rouge().compute_score(truth, guesses)[0])
-    return scores | {"CIDEr": _cider(truth, guesses)}
+    by_image = _cider(truth, guesses)
+    scores["CIDEr"] = float(by_image.mean())
+    if intervals:
+        scores["CIDEr_low"], scores["CIDEr_high"] = interval(by_image)
+    return scores | (spice_scores(truth, guesses, corenlp) if corenlp else {})
 
 
-def _cider(truth: _ByImage, guesses: _ByImage) -> float:
+def _cider(truth: _ByImage, guesses: _ByImage) -> NDArray[np.float64]:
     has_words = any(text for texts in truth.values() for text in texts)
-    return float(Cider().compute_score(truth, guesses)[0]) if has_words else 0.0
+    return Cider().compute_score(truth, guesses)[1] if has_words else np.zeros(len(truth))
 
 
 def _plain_tokenize(texts: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
-"""Additive attention, for many captions that share each image's cells or topics."""
+"""Attention, for many captions that share each image's cells or topics."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,33 +15,48 @@ class Rows(NamedTuple):
     width: int
 
     @classmethod
-    def evenly(cls, images: int, width: int, device: torch.device) -> "Rows":
-        return cls(torch.arange(images * width, device=device), width)
+    def evenly(cls, images: int, rows: int, device: torch.device) -> "Rows":
+        return cls(torch.arange(rows, device=device), rows // images)
 
     def first(self, count: int) -> "Rows":
         return Rows(self.slots[:count], self.width)
+
+    def over_time(self, sizes: Sequence[int]) -> "Rows":
+        """The rows of all the steps of a packed sequence, whose step t has the first `sizes[t]` captions."""
+        slots = torch.cat([self.slots[:size] * len(sizes) + time for time, size in enumerate(sizes)])
+        return Rows(slots, self.width * len(sizes))
 
     @property
     def images(self) -> Tensor:
         return self.slots // self.width
 
+    def times(self, vectors: Tensor, matrices: Tensor) -> Tensor:
+        """Each row of (N, a) times its own image's matrix of (B, a, b)."""
+        table = vectors.new_zeros(len(matrices) * self.width, vectors.shape[1]).index_copy(0, self.slots, vectors)
+        return torch.bmm(table.view(len(matrices), self.width, -1), matrices).flatten(0, 1).index_select(0, self.slots)
 
-class Attention(nn.Module):
-    """softmax(tanh(W values ⊕ W hidden) w), the form of Eq. 2-4, 6-8 and 10-12."""
 
-    def __init__(self, value_size: int, hidden_size: int, width: int) -> None:
+class Scorer(nn.Module):
+    """tanh(key + W hidden) w, the form of simNet's Eq. 16 and 17."""
+
+    def __init__(self, hidden_size: int, width: int) -> None:
         super().__init__()
-        self.key = nn.Linear(value_size, width)
         self.query = nn.Linear(hidden_size, width)
         self.weigh = nn.Linear(width, 1)
 
     def score(self, query: Tensor, key: Tensor) -> Tensor:
         return self.weigh(torch.tanh(key + query))
 
-    def forward(self, query: Tensor, keys: Tensor, values: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-        """Attend from (N, width) over the images' (B, k, *). Returns the weighted sums and the weights (N, k)."""
-        weights = self.score(query[:, None], keys.index_select(0, rows.images)).squeeze(2).softmax(dim=1)
-        images, count, _ = values.shape
-        table = weights.new_zeros(images * rows.width, count).index_copy(0, rows.slots, weights)
-        sums = torch.bmm(table.view(images, rows.width, count), values)
-        return sums.flatten(0, 1).index_select(0, rows.slots), weights
+
+class Attention(Scorer):
+    """softmax(tanh(W values ⊕ W hidden) w), the form of simNet's Eq. 2-4, 6-8 and 10-12."""
+
+    def __init__(self, value_size: int, hidden_size: int, width: int) -> None:
+        super().__init__(hidden_size, width)
+        self.key = nn.Linear(value_size, width)
+
+    def forward(self, hidden: Tensor, keys: Tensor, values: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        """Attend from (N, d) over the images' (B, k, *). Returns the weighted sums and the weights (N, k)."""
+        scores = self.score(self.query(hidden)[:, None], keys.index_select(0, rows.images))
+        weights = scores.squeeze(2).softmax(dim=1)
+        return rows.times(weights, values), weights

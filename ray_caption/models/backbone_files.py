@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from ray_caption.data.images import DecodeOptions
 from ray_caption.errors import InputError
 from ray_caption.storage import files
+from ray_caption.storage.documents import fingerprint
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 
@@ -37,6 +38,10 @@ class BackboneSpec(BaseModel):
     def identity(self) -> dict[str, Any]:
         """All that decides the grids. The same weights under another name are the same backbone."""
         return self.model_dump(exclude={"name"})
+
+    @property
+    def id(self) -> str:
+        return fingerprint(self.identity())
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ray_caption.data.vocabulary import END, PAD, SPECIAL_TOKENS, START, Vocabulary
-from ray_caption.models.decoder import Decoder, Encoded
+from ray_caption.models.decoder import Encoded, Searchable
 
 # Words that leave a caption hanging. Particles that can close one ("looks on" aside: "sits down") are not here.
 _DANGLING = (
@@ -42,7 +42,7 @@ def cannot_end_on(vocabulary: Vocabulary) -> Tensor:
 
 @torch.inference_mode()
 def beam_search(
-    decoder: Decoder[Encoded], encoded: Encoded, no_ending: Tensor, beams: int, max_words: int, keep: int = 1
+    decoder: Searchable[Encoded], encoded: Encoded, no_ending: Tensor, beams: int, max_words: int, keep: int = 1
 ) -> Found:
     """The `keep` likeliest captions of each image. No image's result depends on the others in its batch."""
     state = decoder.start(encoded, beams)

@@ -1,16 +1,30 @@
 """A decoder with its topic extractor and its words: all of a model but the backbone."""
 
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ray_caption.data.vocabulary import Vocabulary
+from ray_caption.data.vocabulary import UNKNOWN, Vocabulary
 from ray_caption.errors import InputError
+from ray_caption.models.attfcn import SemanticAttention
 from ray_caption.models.beam_search import Found, beam_search, cannot_end_on
-from ray_caption.models.folder import ModelDescription, StoredModel
+from ray_caption.models.decoder import Searchable
+from ray_caption.models.folder import TUNED, ModelDescription, StoredModel
 from ray_caption.models.simnet import SimNet
-from ray_caption.models.topic_extractor import TopicExtractor, best_topics
+from ray_caption.models.topic_extractor import best_topics, build_extractor
 from ray_caption.settings import DecodingSettings
+
+DECODERS: dict[str, Any] = {"simnet": SimNet, "attfcn": SemanticAttention}
+
+
+def topic_ids(vocabulary: Vocabulary, ranked: Sequence[str], count: int) -> list[int]:
+    """Exactly `count` ids, of the first words that the vocabulary has. Too few are repeated."""
+    known = [index for index in vocabulary.ids(ranked) if index != UNKNOWN]
+    return list(itertools.islice(itertools.cycle(known or [UNKNOWN]), count))
 
 
 class CaptioningModel(nn.Module):
@@ -19,34 +33,42 @@ class CaptioningModel(nn.Module):
 
     def __init__(self, description: ModelDescription) -> None:
         super().__init__()
-        self.description = description
+        self.description, settings = description, description.settings
         self.vocabulary = Vocabulary(description.vocabulary)
         self.topic_words = description.topic_words
-        self.decoder = SimNet(description.settings, description.channels, len(self.vocabulary))
-        self.extractor = TopicExtractor(description.channels, len(self.topic_words))
+        self.decoder = DECODERS[settings.decoder](settings, description.channels, len(self.vocabulary))
+        self.extractor = build_extractor(description.extractor, description.channels, len(self.topic_words))
         self.register_buffer("topic_ids", torch.tensor(self.vocabulary.ids(self.topic_words)), persistent=False)
         self.register_buffer("no_ending", cannot_end_on(self.vocabulary), persistent=False)
 
     @classmethod
     def from_stored(cls, stored: StoredModel) -> "CaptioningModel":
-        model = cls(stored.description)
+        model, weights = cls(stored.description), safetensors.torch.load(stored.weights)
         try:
-            model.load_state_dict(safetensors.torch.load(stored.weights), strict=True)
+            model.load_state_dict({name: value for name, value in weights.items() if not name.startswith(TUNED)})
         except RuntimeError as error:
             raise InputError(f"The model's weights do not fit its model.json: {error}") from None
         return model.eval()
 
-    def to_stored(self, scores: dict[str, float]) -> StoredModel:
-        weights = safetensors.torch.save({name: value.half().cpu() for name, value in self.state_dict().items()})
-        return StoredModel(self.description.model_copy(update={"scores": scores}), weights)
+    def to_stored(self, scores: dict[str, float], tuned: nn.Module | None = None) -> StoredModel:
+        weights = {name: value.half() for name, value in self.state_dict().items()}
+        # Fine-tuning moves a weight by less than float16 can tell.
+        weights |= tuned.state_dict(prefix=TUNED) if tuned else {}
+        data = safetensors.torch.save({name: value.cpu().contiguous() for name, value in weights.items()})
+        return StoredModel(self.description.model_copy(update={"scores": scores}), data)
 
-    def caption(self, grids: Tensor, decoding: DecodingSettings) -> tuple[Found, Tensor]:
-        """Captions for grids, and the indices in `topic_words` of the topics behind them."""
-        _, topics = best_topics(self.extractor(grids), self.description.settings.topics)
-        return self.search(grids, self.topic_ids[topics], decoding), topics
+    def see_topics(self, grids: Tensor) -> Tensor:
+        """The word ids of each image's best topics, from the frozen backbone's grids."""
+        assert self.extractor is not None
+        count = self.description.settings.topics
+        _, best = best_topics(self.extractor(grids), count)
+        return self.topic_ids[best.repeat(1, -(-count // best.shape[1]))[:, :count]]
 
-    def search(self, grids: Tensor, topic_ids: Tensor, decoding: DecodingSettings) -> Found:
-        encoded = self.decoder.encode(grids, topic_ids)
-        return beam_search(
-            self.decoder, encoded, self.no_ending, decoding.beam_size, decoding.max_words, 1 + decoding.alternatives
-        )
+    def caption(self, grids: Tensor, decoding: DecodingSettings, topics: Tensor | None = None) -> Found:
+        encoded = self.decoder.encode(grids, self.see_topics(grids) if topics is None else topics)
+        return self.search(self.decoder, encoded, decoding)
+
+    def search(self, decoder: Searchable[Any], encoded: Any, decoding: DecodingSettings) -> Found:
+        """Search this model's vocabulary."""
+        keep = 1 + decoding.alternatives
+        return beam_search(decoder, encoded, self.no_ending, decoding.beam_size, decoding.max_words, keep)

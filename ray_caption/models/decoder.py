@@ -1,14 +1,18 @@
-"""What a search needs from a decoder, once the images are encoded."""
+"""What a search and the training loop need from a decoder."""
 
 from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from ray_caption.models.attention import Rows
 
 State = tuple[Tensor, ...]
 """Tensors with a row for each caption under way. Indexing them all alike reorders the captions."""
 
 Encoded = TypeVar("Encoded")
 """Tuples of tensors with a row for each image."""
+_Read = TypeVar("_Read", contravariant=True)
 
 
 class Step(NamedTuple):
@@ -17,12 +21,23 @@ class Step(NamedTuple):
     attention: dict[str, Tensor]
 
 
-class Decoder(Protocol[Encoded]):
+class Taught(NamedTuple):
+    logits: Tensor
+    penalty: Tensor | float = 0.0
+    """Added to the summed loss."""
+
+
+class Searchable(Protocol[_Read]):
+    def start(self, encoded: _Read, width: int) -> State:
+        """The first state of `width` captions an image; an image's rows lie together."""
+
+    def step(self, encoded: _Read, state: State, words: Tensor) -> Step:
+        """Take each caption's last word, and predict the next."""
+
+
+class Decoder(Searchable[Encoded], Protocol[Encoded]):
     def encode(self, grids: Tensor, topics: Tensor) -> Encoded:
         """All the work that is done once an image."""
 
-    def start(self, encoded: Encoded, width: int) -> State:
-        """The first state of `width` captions an image; an image's rows lie together."""
-
-    def step(self, encoded: Encoded, state: State, words: Tensor) -> Step:
-        """Take each caption's last word, and predict the next."""
+    def forward(self, grids: Tensor, topics: Tensor, words: PackedSequence, rows: Rows) -> Taught:
+        """Teacher-forced logits, one row for each of `words.data`. `rows` places the captions, longest first."""

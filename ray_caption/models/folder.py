@@ -4,26 +4,47 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
+
+import safetensors.numpy
+from pydantic import BaseModel
 
 from ray_caption.errors import InputError
-from ray_caption.models.backbone_files import BackboneSpec
-from ray_caption.settings import ModelSettings
+from ray_caption.models.backbone_files import BackboneFiles, BackboneSpec
+from ray_caption.settings import ModelSettings, TopicSource
 from ray_caption.storage import files
 from ray_caption.storage.documents import Document, fingerprint
 
 STARTER_MODEL = "resnet50"
 DESCRIPTION_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
 CALIBRATION_FILE = "calibration.safetensors"
+TUNED = "backbone."
+"""What the names of a fine-tuned backbone's weights start with."""
 _BUNDLED = Path(__file__).parent / "bundled"
 
 
+class ExtractorSpec(BaseModel):
+    source: TopicSource = "fcn"
+    examples: int = 0
+    """The training images that `knn` keeps."""
+    neighbours: int = 0
+
+    @property
+    def given(self) -> bool:
+        """There is no extractor: each image's topics must be handed in."""
+        return self.source in ("truth", "file")
+
+    @property
+    def upper_bound(self) -> bool:
+        return self.source == "truth"
+
+
 class ModelDescription(Document):
-    decoder: Literal["simnet"] = "simnet"
     settings: ModelSettings
     backbone: BackboneSpec
     channels: int
     """The width of the backbone's grid cells."""
+    extractor: ExtractorSpec = ExtractorSpec()
     training: dict[str, Any]
     scores: dict[str, float]
     topic_words: list[str]
@@ -43,6 +64,19 @@ class StoredModel:
         described = self.description
         weights = hashlib.sha256(self.weights).hexdigest()
         return fingerprint(weights, described.backbone.sha256, described.topic_words, described.vocabulary)
+
+    def part(self, prefix: str) -> bytes | None:
+        """The weights whose names have this prefix, without it."""
+        weights = safetensors.numpy.load(self.weights)
+        part = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+        return safetensors.numpy.save(part) if part else None
+
+    def tuned_backbone(self) -> BackboneFiles | None:
+        """What a fine-tuned decoder reads. Its topic extractor still reads the frozen backbone."""
+        if (weights := self.part(TUNED)) is None:
+            return None
+        spec = self.description.backbone.model_copy(update={"sha256": hashlib.sha256(weights).hexdigest()})
+        return BackboneFiles(spec, weights)
 
     def save(self, folder: str) -> None:
         files.write_bytes(files.join(folder, WEIGHTS_FILE), self.weights)
@@ -69,8 +103,6 @@ def load_model(name: str) -> StoredModel:
 
 
 def _read_whole(path: str) -> bytes:
-    import safetensors
-
     try:
         safetensors.deserialize(data := files.read_bytes(path))
     except safetensors.SafetensorError as error:

@@ -9,32 +9,39 @@ from ray_caption.batch.loading import load_pixels
 from ray_caption.data.corpus import hash_fraction
 from ray_caption.errors import InputError
 from ray_caption.inference.int8 import calibrate, quantise
+from ray_caption.learning.history import MODEL_FOLDER
+from ray_caption.learning.task import TrainingTask
 from ray_caption.models.backbone import Backbone
 from ray_caption.models.backbone_files import BackboneSpec, fetch_pinned_backbone
-from ray_caption.models.folder import CALIBRATION_FILE, load_model
+from ray_caption.models.folder import CALIBRATION_FILE
 from ray_caption.progress import log
+from ray_caption.stages.workdir import WorkDir
 from ray_caption.storage import files
+from ray_caption.storage.documents import fingerprint
 
 _PHOTOS = 144
 _CHECK_EVERY = 9
 _LEAST_COSINE = 0.98
 
 
-def add_calibration(folder: str, training_uris: Sequence[str]) -> None:
+def add_calibration(workdir: WorkDir, task: TrainingTask, training_uris: Sequence[str]) -> None:
     """A model that cannot be calibrated is still a model, so nothing here fails the run."""
-    model = load_model(folder)
-    if model.calibration:
+    own, spec = files.join(task.folder, MODEL_FOLDER, CALIBRATION_FILE), task.description.backbone
+    if files.stat(own):
         return
     sample = sorted(training_uris, key=lambda uri: hash_fraction(files.name(uri), "calibration"))[:_PHOTOS]
+    shared = files.join(workdir.path, "_calibrations", f"{fingerprint(spec.id, sample)}.safetensors")
     try:
-        files.write_bytes(files.join(folder, CALIBRATION_FILE), _calibration(model.description.backbone, sample))
+        if not files.stat(shared):
+            files.write_bytes(shared, _calibration(spec, sample))
+        files.write_bytes(own, files.read_bytes(shared))
     except (InputError, ValueError) as error:
         log.warning("On a CPU this model will caption in float32, not int8. %s", error)
 
 
 def _calibration(spec: BackboneSpec, uris: Sequence[str]) -> bytes:
     backbone = Backbone(fetch_pinned_backbone(spec)).to(memory_format=torch.channels_last)
-    pixels = torch.from_numpy(load_pixels(uris, spec.preprocessing))
+    pixels = torch.from_numpy(load_pixels(uris, spec.preprocessing)[0])
     if len(pixels) < 2 * _CHECK_EVERY:
         raise ValueError(f"Calibration takes {2 * _CHECK_EVERY} training photos, and {len(pixels)} could be read.")
     checked = np.arange(len(pixels)) % _CHECK_EVERY == 0

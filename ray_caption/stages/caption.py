@@ -7,17 +7,19 @@ from typing import Any
 import pyarrow as pa
 
 from ray_caption.batch.job import list_images, run_job
-from ray_caption.batch.plan import Target
+from ray_caption.batch.plan import Plan, Target
 from ray_caption.batch.runs import Run, next_run_id
 from ray_caption.data.sources import Listing, find_source
+from ray_caption.data.topic_files import GivenTopics, read_topics
 from ray_caption.distributed.scope import ray_scope
 from ray_caption.distributed.work import ImageWork, index_containers
 from ray_caption.errors import InputError
-from ray_caption.models.backbone_files import fetch_pinned_backbone
-from ray_caption.models.folder import CALIBRATION_FILE, STARTER_MODEL, StoredModel, bundled_models, load_model
-from ray_caption.progress import log
-from ray_caption.settings import CaptionSettings, DecodingSettings, differences, parse
-from ray_caption.stages.output import RECIPE_FILE, Recipe, caption_table, model_copy_folder
+from ray_caption.models.backbone_files import BackboneFiles, fetch_pinned_backbone
+from ray_caption.models.folder import CALIBRATION_FILE, StoredModel
+from ray_caption.progress import counted, log
+from ray_caption.settings import CaptionSettings, parse
+from ray_caption.stages.output import RECIPE_FILE, Recipe, caption_table, model_copy_folder, warn_of_upper_bound
+from ray_caption.stages.recipe import choose_recipe
 from ray_caption.storage import files, lock
 from ray_caption.storage.tables import CAPTIONS, PartTable
 
@@ -44,31 +46,34 @@ def caption(input: files.PathLike | Sequence[files.PathLike], output: files.Path
         # An output without rows has nothing to mix with.
         kept = bool(old_table.parts()) and not chosen.overwrite
         stored = _stored_recipe(folder) if kept else None
-        recipe, model = _choose_recipe(folder, chosen, stored, run_id)
-        if chosen.precision == "int8" and model.calibration is None:
+        recipe, models = choose_recipe(folder, chosen, stored, run_id)
+        calibrated = all(model.calibration for model in models)
+        if chosen.precision == "int8" and not calibrated:
             raise InputError(f"The model has no {CALIBRATION_FILE}, so it cannot run in int8. Leave out --precision.")
         table = PartTable(
             folder, _fit_columns(old_table, listing.extras) if kept else pa.schema([*CAPTIONS, *listing.extras])
         )
         with list_images(listing) as plan:
             # Whatever can refuse the job comes before the first change to the folder.
-            backbone = fetch_pinned_backbone(model.description.backbone)
+            backbones = _backbones(models)
+            given = _given_topics(recipe.topics, plan, models[0].description.vocabulary) if recipe.topics else None
             for part in [] if kept else old_table.parts():
                 files.delete(part)
             if recipe != stored:
-                model.save(model_copy_folder(folder, model.id))
+                for model in models:
+                    model.save(model_copy_folder(folder, model.id))
                 recipe.save(files.join(folder, RECIPE_FILE))
             work = ImageWork(
                 verb="Captioning",
                 folder=folder,
                 model_class="ray_caption.inference.columns:CaptionColumns",
-                model_arguments=(backbone, model, recipe.decoding),
-                preprocessing=backbone.spec.preprocessing,
+                model_arguments=(backbones, models, recipe.decoding, given),
+                preprocessing=backbones[0].spec.preprocessing,
                 settings=chosen,
                 precision=chosen.precision,
-                calibrated=model.calibration is not None,
+                calibrated=calibrated,
             )
-            target = Target(table, chosen.retry_failed, recipe.stale_before, {"model_id": model.id})
+            target = Target(table, chosen.retry_failed, recipe.stale_before, {"model_id": recipe.model_id})
             run = run_job(
                 plan,
                 listing,
@@ -80,6 +85,7 @@ def caption(input: files.PathLike | Sequence[files.PathLike], output: files.Path
                 prune=chosen.prune,
             )
     _warn_of_strangers(table)
+    warn_of_upper_bound(recipe)
     return run
 
 
@@ -89,35 +95,20 @@ def _stored_recipe(folder: str) -> Recipe:
     return recipe
 
 
-def _choose_recipe(
-    folder: str, chosen: CaptionSettings, stored: Recipe | None, run_id: str
-) -> tuple[Recipe, StoredModel]:
-    """What is not asked for stays as the output has it."""
-    asked = {key: value for key, value in chosen.given().items() if key in DecodingSettings.model_fields}
-    decoding = DecodingSettings(**(stored.decoding.model_dump() if stored else {}) | asked)
-    if decoding.alternatives >= decoding.beam_size:
-        raise InputError(
-            f"{decoding.alternatives} alternatives need a beam size of {decoding.alternatives + 1} or more."
+def _backbones(models: Sequence[StoredModel]) -> list[BackboneFiles]:
+    """Each model's frozen backbone. Models that share one get the same object, which is then sent once."""
+    specs = {model.description.backbone.id: model.description.backbone for model in models}
+    fetched = {key: fetch_pinned_backbone(spec) for key, spec in specs.items()}
+    return [fetched[model.description.backbone.id] for model in models]
+
+
+def _given_topics(path: str, plan: Plan, vocabulary: Sequence[str]) -> GivenTopics:
+    given, known = read_topics(path), set(vocabulary)
+    if unknown := {word for uri in plan.uris() for word in given.of(uri)} - known:
+        log.warning(
+            "left out %s that the model does not know, such as %s", counted(len(unknown), "topic"), min(unknown)
         )
-    name = stored.model if stored else None
-    if chosen.model:
-        name = chosen.model if chosen.model in bundled_models() else files.resolve(chosen.model)
-    if stored and not chosen.model and not chosen.upgrade:
-        model = load_model(model_copy_folder(folder, stored.model_id))
-    else:
-        model = load_model(name or STARTER_MODEL)
-    recipe = Recipe(model_id=model.id, model=name, decoding=decoding)
-    if stored is None:
-        return recipe, model
-    before, now = ({"model": made.model_id, **made.decoding.model_dump()} for made in (stored, recipe))
-    if not (changed := differences(before, now)):
-        return stored, model
-    if not chosen.upgrade:
-        raise InputError(
-            f"{folder} holds captions made with {changed}. "
-            "Use another folder, pass --upgrade to replace them row by row, or --overwrite to delete them."
-        )
-    return recipe.model_copy(update={"stale_before": run_id}), model
+    return given
 
 
 def _fit_columns(table: PartTable, extras: pa.Schema) -> pa.Schema:

@@ -9,9 +9,10 @@ from ray_caption.data.text import read_json
 from ray_caption.data.uris import image_name
 from ray_caption.errors import InputError
 from ray_caption.metrics.scores import all_scores
+from ray_caption.metrics.spice import check_corenlp
 from ray_caption.progress import counted, log
 from ray_caption.settings import EvaluateSettings, parse
-from ray_caption.stages.output import open_output
+from ray_caption.stages.output import open_output, warn_of_upper_bound
 from ray_caption.stages.workdir import WorkDir
 from ray_caption.storage import files
 
@@ -26,6 +27,7 @@ class _Described(NamedTuple):
 def evaluate(captions: files.PathLike, references: files.PathLike, **settings: Any) -> dict[str, float]:
     """Score a caption output or a COCO results file against annotations or a work folder."""
     chosen = parse(EvaluateSettings, {**settings, "captions": captions, "references": references})
+    corenlp = check_corenlp(chosen.corenlp) if chosen.spice or chosen.corenlp else None
     results = list(_read_results(files.resolve(captions)))
     truth = list(_read_references(files.resolve(references)))
     wanted = {index for index, image in enumerate(truth) if chosen.split in (None, image.split)}
@@ -48,12 +50,14 @@ def evaluate(captions: files.PathLike, references: files.PathLike, **settings: A
     )
     if len(matched) == 1:
         log.warning("CIDEr is always 0 for a single image")
-    return all_scores([result.captions[0] for result in matched.values()], [truth[index].captions for index in matched])
+    written = [result.captions[0] for result in matched.values()]
+    return all_scores(written, [truth[index].captions for index in matched], chosen.intervals, corenlp)
 
 
 def _read_results(path: str) -> Iterator[_Described]:
     if files.is_folder(path):
-        table, _ = open_output(path)
+        table, recipe = open_output(path)
+        warn_of_upper_bound(recipe)
         for part in table.read([name for name in ("uri", "caption", "image_id") if name in table.schema.names]):
             for row in part.to_pylist():
                 if row["caption"] is not None:

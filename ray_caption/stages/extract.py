@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import safetensors.numpy
-
 from ray_caption.batch.job import list_images, run_job
 from ray_caption.batch.plan import Target
 from ray_caption.batch.runs import Run, next_run_id
@@ -24,6 +22,8 @@ def extract(workdir: files.PathLike, **settings: Any) -> Run:
     chosen = parse(ExtractSettings, settings)
     folder = WorkDir.open(workdir)
     model = load_model(chosen.model) if chosen.model else None
+    if model and model.description.extractor.given:
+        raise InputError(f"The model {chosen.model} was given its topics, so it has no extractor to lend.")
     backbone = _choose_backbone(folder, chosen, model)
     features = FeatureSet(backbone=backbone.spec, precision="bfloat16" if chosen.precision == "bfloat16" else "float16")
     tables = [folder.features(features.id)]
@@ -69,9 +69,8 @@ def _choose_backbone(folder: WorkDir, settings: ExtractSettings, model: StoredMo
 
 def _describe_topics(folder: WorkDir, features_id: str, model: StoredModel) -> str:
     topics_id = fingerprint(features_id, model.id)
-    weights = safetensors.numpy.load(model.weights)
-    extractor = {name.removeprefix("extractor."): weights[name] for name in weights if name.startswith("extractor.")}
-    files.write_bytes(folder.extractor_path(topics_id), safetensors.numpy.save(extractor))
-    description = TopicSet(features=features_id, words=model.description.topic_words, scores={})
+    files.write_bytes(folder.extractor_path(topics_id), model.part("extractor.") or b"")
+    described = model.description
+    description = TopicSet(features=features_id, extractor=described.extractor, words=described.topic_words, scores={})
     description.save(folder.description_path("topics", topics_id))
     return topics_id

@@ -3,21 +3,35 @@
 import pyarrow as pa
 
 from ray_caption.errors import InputError
+from ray_caption.progress import log
 from ray_caption.settings import DecodingSettings
 from ray_caption.storage import files
-from ray_caption.storage.documents import Document
+from ray_caption.storage.documents import Document, fingerprint
 from ray_caption.storage.tables import CAPTIONS, PartTable, open_parquet
 
 RECIPE_FILE = "_captions.json"
 
 
 class Recipe(Document):
-    model_id: str
-    model: str | None
-    """The model as it was named; None for the starter model. A copy of it is kept in the output."""
+    models: list[str]
+    """The id of the model, or of each in an ensemble. Copies of them are kept in the output."""
+    names: list[str]
+    """The models as they were named; empty for the starter model."""
+    topics: str | None = None
+    """The table that topics are taken from, in place of the models' extractors."""
+    upper_bound: bool = False
     decoding: DecodingSettings
     stale_before: str = ""
     """Rows from runs before this one were made by an earlier recipe, and are due to be replaced."""
+
+    @property
+    def model_id(self) -> str:
+        return self.models[0] if len(self.models) == 1 else fingerprint(sorted(self.models))
+
+
+def warn_of_upper_bound(recipe: Recipe) -> None:
+    if recipe.upper_bound:
+        log.warning("these captions were made with ground-truth topics, so their scores are an upper bound")
 
 
 def model_copy_folder(output: str, model_id: str) -> str:

@@ -9,7 +9,7 @@ from ray_caption.errors import InputError
 from ray_caption.learning.history import MODEL_FOLDER
 from ray_caption.settings import Job
 from ray_caption.stages.job_file import load_job
-from ray_caption.stages.workdir import WorkDir
+from ray_caption.stages.workdir import TopicSet, WorkDir
 from ray_caption.storage import files
 
 _STAGES = ("prepare", "extract", "topics", "train", "caption", "evaluate")
@@ -42,13 +42,22 @@ def run(
             if not arguments.get(name):
                 key = name if name == "workdir" else f"{stage}.{name}"
                 raise InputError(f"{job_file} needs the setting {key} to run {stage}.")
-    results = {}
+    results: dict[str, Any] = {}
     with ray_scope():
         for stage, arguments in calls.items():
+            if stage == "caption" and "topics" in results and "model" not in job.caption.given():
+                arguments = _given_topics(job, results["topics"].id) | arguments
             results[stage] = getattr(ray_caption, stage)(**arguments)
             if on_result:
                 on_result(stage, results[stage])
     return results
+
+
+def _given_topics(job: Job, topics_id: str) -> dict[str, str]:
+    """A model that the job trained on given topics has no extractor, so it captions with those."""
+    folder = WorkDir(files.resolve(job.workdir or ""))
+    given = TopicSet.load(folder.description_path("topics", topics_id)).extractor.given
+    return {"topics": folder.topics(topics_id).folder} if given and "train" in job.model_fields_set else {}
 
 
 def _arguments(job: Job, stage: str) -> dict[str, Any]:

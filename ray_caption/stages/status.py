@@ -18,11 +18,16 @@ def status(path: files.PathLike) -> dict[str, Any]:
     folder = files.resolve(path)
     if is_output(folder):
         table, recipe = open_output(folder)
-        return {"kind": "captions", "model_id": recipe.model_id, **_table_status(table, recipe.stale_before)}
+        return {
+            "kind": "captions",
+            "model_id": recipe.model_id,
+            "upper_bound": recipe.upper_bound,
+            **_table_status(table, recipe.stale_before),
+        }
     if files.stat(WorkDir(folder).corpus_path):
         return _workdir_status(WorkDir(folder))
     if lock.is_held(folder):  # A first run that is still listing its input
-        return {"kind": "captions", "model_id": None, **_table_status(caption_table(folder))}
+        return {"kind": "captions", "model_id": None, "upper_bound": False, **_table_status(caption_table(folder))}
     raise InputError(f"{path} is neither a caption output nor a work folder.")
 
 
@@ -52,7 +57,12 @@ def _workdir_status(folder: WorkDir) -> dict[str, Any]:
             found["features"][name] = {"backbone": features.backbone.name, **_table_status(folder.features(name))}
     for name in files.list_names(files.join(folder.path, "topics")):
         if topics := TopicSet.find(folder.description_path("topics", name)):
-            found["topics"][name] = {"features": topics.features, "words": len(topics.words), "scores": topics.scores}
+            found["topics"][name] = {
+                "features": topics.features,
+                "source": topics.extractor.source,
+                "words": len(topics.words),
+                "scores": topics.scores,
+            }
     for name in files.list_names(files.join(folder.path, "runs")):
         if run := TrainingRun.find(files.join(folder.run_folder(name), RUN_FILE)):
             found["runs"][name] = {
@@ -62,6 +72,7 @@ def _workdir_status(folder: WorkDir) -> dict[str, Any]:
                 if run.finished
                 else "stopped",
                 "epochs": len(run.epochs),
+                "upper_bound": found["topics"].get(run.topic_set, {}).get("source") == "truth",
                 "planned_epochs": run.train.epochs,
                 "validation_cider": run.epochs[run.best_epoch - 1].cider if run.epochs else None,
             }

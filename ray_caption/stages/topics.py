@@ -1,7 +1,7 @@
 """The `topics` command."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,63 +10,137 @@ from numpy.typing import NDArray
 from ray_caption.batch.runs import next_run_id
 from ray_caption.data.corpus import hash_fraction
 from ray_caption.data.tokens import tokenize
-from ray_caption.data.topic_words import choose_topic_words
+from ray_caption.data.topic_files import read_topics, read_word_list
+from ray_caption.data.topic_words import choose_topic_words, frequent_words
 from ray_caption.distributed.scope import ray_scope
 from ray_caption.distributed.topics import learn_topics_on_cluster
-from ray_caption.learning.topics import TopicResult, TopicTask, topic_quality
-from ray_caption.progress import meter
+from ray_caption.errors import InputError
+from ray_caption.learning.topics import TopicTask
+from ray_caption.metrics.topics import topic_quality
+from ray_caption.models.folder import ExtractorSpec, StoredModel, load_model
+from ray_caption.progress import counted, log, meter
 from ray_caption.settings import TopicSettings, parse
 from ray_caption.stages.examples import Examples, load_examples
-from ray_caption.stages.workdir import TopicSet, WorkDir
+from ray_caption.stages.workdir import FeatureSet, TopicSet, WorkDir
 from ray_caption.storage import files, lock
 from ray_caption.storage.documents import fingerprint
-from ray_caption.storage.tables import PartTable, list_column
+from ray_caption.storage.tables import PartTable
 
 _SCORED_TOPICS = 5
 
 
 @dataclass(frozen=True)
 class TopicSummary:
+    id: str
+    """The fingerprint, for `train.topic_set`."""
     words: list[str]
     scores: dict[str, dict[str, float]]
-    """For `train` (out of fold) and `val`: the precision, recall and F1 of each image's best five topics."""
+    """For `train` and `val`: the precision, recall and F1 of each image's best five topics."""
+    upper_bound: bool
+
+
+class _Topics(NamedTuple):
+    ranked: list[list[str]]
+    scores: list[list[float]]
+    extractor: bytes | None = None
 
 
 def topics(workdir: files.PathLike, **settings: Any) -> TopicSummary:
-    """Choose the topic words, train their extractor, and store each image's topics."""
-    chosen = parse(TopicSettings, settings)
-    folder = WorkDir.open(workdir)
+    """Choose the topic words, make their extractor, and store each image's topics."""
+    chosen, folder = _consistent(parse(TopicSettings, settings)), WorkDir.open(workdir)
     features_id = folder.require_latest("features")
     examples = load_examples(folder, features_id)
-    topics_id = fingerprint(features_id, examples.fingerprint(), chosen.model_dump())
+    model = _lender(chosen.model, folder, features_id) if chosen.model else None
+    given = read_topics(files.resolve(chosen.file)) if chosen.file else None
+    own = [given.of(image.uri)[: chosen.keep] for image in examples.images] if given else None
+    words = model.description.topic_words if model else _choose_words(examples, chosen, own)
+
+    # Files count by what they hold, not by where they lie.
+    recipe = chosen.model_dump(exclude={"file", "model", "word_list"})
+    topics_id = fingerprint(features_id, examples.fingerprint(), recipe, words, own, model and model.id)
     table, description_path = folder.topics(topics_id), folder.description_path("topics", topics_id)
     with ray_scope(), lock.hold(table.folder):
         if (description := TopicSet.find(description_path)) is None:
-            words = choose_topic_words([examples.images[i].captions for i in examples.in_split("train")], chosen.words)
-            task = TopicTask(examples.store, _labels(examples, words), _folds(examples, chosen.folds), chosen)
-            with meter("Topics", None, "steps") as shown:
-                result = learn_topics_on_cluster(task, shown.update_of)
+            found = _Topics(own, [[1.0] * len(row) for row in own]) if own else _find(examples, words, chosen, model)
             examples.warn_of_unreadable()
-            _write_topics(table, examples, words, result)
-            files.write_bytes(folder.extractor_path(topics_id), result.extractor)
-            splits = {split: examples.in_split(split) for split in ("train", "val")}
-            scores = {
-                split: topic_quality(result.best[images, :_SCORED_TOPICS], task.present[images])
-                for split, images in splits.items()
-                if len(images)
-            }
-            description = TopicSet(features=features_id, words=words, scores=scores)
+            _write_topics(table, examples, found)
+            if found.extractor:
+                files.write_bytes(folder.extractor_path(topics_id), found.extractor)
+            spec = ExtractorSpec(source=chosen.source)
+            if chosen.source == "knn":
+                spec.examples, spec.neighbours = len(examples.in_split("train")), chosen.neighbours
+            description = TopicSet(
+                features=features_id,
+                extractor=model.description.extractor if model else spec,
+                words=words,
+                scores=_quality(examples, found.ranked, words),
+            )
             description.save(description_path)  # Last, as it marks the set as whole.
         folder.set_latest("topics", topics_id)
-    return TopicSummary(description.words, description.scores)
+    return TopicSummary(topics_id, words, description.scores, description.extractor.upper_bound)
 
 
-def _labels(examples: Examples, words: list[str]) -> NDArray[np.bool_]:
+def _consistent(settings: TopicSettings) -> TopicSettings:
+    asked = settings.given()
+    if settings.model and (clash := asked.keys() & {"source", "file", "word_list", "kind", "words"}):
+        raise InputError(f"topics.model brings its own extractor and words. Leave out topics.{min(clash)}.")
+    if settings.file and (asked.get("source", "file") != "file" or settings.word_list):
+        raise InputError("topics.file gives each image's topics, so it goes with no other source or word list.")
+    if settings.source == "file" and not settings.file:
+        raise InputError("The topic source `file` needs the setting topics.file.")
+    return settings.model_copy(update={"source": "file"}) if settings.file else settings
+
+
+def _lender(name: str, folder: WorkDir, features_id: str) -> StoredModel:
+    model, features = load_model(name), FeatureSet.load(folder.description_path("features", features_id))
+    if model.description.extractor.given:
+        raise InputError(f"The model {name} was given its topics, so it has no extractor to lend.")
+    if model.description.backbone.identity() != features.backbone.identity():
+        raise InputError(
+            f"The model {name} reads grids of {model.description.backbone.name}. "
+            f"First run: ray-caption extract {folder.path} --model {name}"
+        )
+    return model
+
+
+def _choose_words(examples: Examples, settings: TopicSettings, own: list[list[str]] | None) -> list[str]:
+    training = examples.in_split("train")
+    captions = [examples.images[image].captions for image in training]
+    if own:
+        return sorted({word for image in training for word in own[image]})
+    if not settings.word_list:
+        return (choose_topic_words if settings.kind == "nouns" else frequent_words)(captions, settings.words)
+    listed = read_word_list(files.resolve(settings.word_list))
+    used = {word for texts in captions for text in texts for word in tokenize(text)}
+    if not (words := [word for word in listed if word in used]):
+        raise InputError(f"No word of {settings.word_list} is in a training caption, so none can be learned.")
+    if unused := [word for word in listed if word not in used]:
+        log.warning("left out %s that no training caption has, such as %s", counted(len(unused), "word"), unused[0])
+    return words
+
+
+def _find(examples: Examples, words: list[str], settings: TopicSettings, model: StoredModel | None) -> _Topics:
+    counts = _counts(examples, words)
+    if settings.source == "truth":
+        best = [
+            np.argsort(-row.astype(int), kind="stable")[: min(settings.keep, np.count_nonzero(row))] for row in counts
+        ]
+        return _Topics([[words[index] for index in row] for row in best], [[1.0] * len(row) for row in best])
+    with meter("Topics", None, "steps") as shown:
+        task = TopicTask(examples.store, counts, _folds(examples, settings.folds), settings, model)
+        result = learn_topics_on_cluster(task, shown.update_of)
+    return _Topics(
+        [[words[index] for index in row] for row in result.best], result.probabilities.tolist(), result.extractor
+    )
+
+
+def _counts(examples: Examples, words: list[str]) -> NDArray[np.uint8]:
     columns = {word: column for column, word in enumerate(words)}
-    present = np.zeros((len(examples.images), len(words)), np.bool_)
-    for row, image in zip(present, examples.images, strict=True):
-        row[[columns[word] for caption in image.captions for word in tokenize(caption) if word in columns]] = True
-    return present
+    counts = np.zeros((len(examples.images), len(words)), np.uint8)
+    for row, image in zip(counts, examples.images, strict=True):
+        used = [columns[word] for caption in image.captions for word in tokenize(caption) if word in columns]
+        row[:] = np.bincount(np.array(used, int), minlength=len(words)).clip(max=255)
+    return counts
 
 
 def _folds(examples: Examples, count: int) -> NDArray[np.int64]:
@@ -76,14 +150,24 @@ def _folds(examples: Examples, count: int) -> NDArray[np.int64]:
     return folds
 
 
-def _write_topics(table: PartTable, examples: Examples, words: list[str], result: TopicResult) -> None:
+def _quality(examples: Examples, ranked: list[list[str]], words: list[str]) -> dict[str, dict[str, float]]:
+    return {
+        split: topic_quality(
+            [ranked[i][:_SCORED_TOPICS] for i in images], [examples.images[i].captions for i in images], words
+        )
+        for split in ("train", "val")
+        if len(images := examples.in_split(split))
+    }
+
+
+def _write_topics(table: PartTable, examples: Examples, found: _Topics) -> None:
     for left_by_a_killed_run in table.parts():
         files.delete(left_by_a_killed_run)
-    run_id, each = next_run_id([table]), result.best.shape[1]
+    run_id = next_run_id([table])
     columns = {
         "uri": list(examples.versions),
-        "topics": list_column(pa.array(words).take(result.best.ravel()), each),
-        "topic_scores": list_column(pa.array(result.probabilities.ravel()), each),
+        "topics": pa.array(found.ranked, pa.list_(pa.string())),
+        "topic_scores": pa.array(found.scores, pa.list_(pa.float32())),
         "source_version": list(examples.versions.values()),
         "run_id": pa.repeat(run_id, len(examples.images)),
     }

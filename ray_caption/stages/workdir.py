@@ -7,6 +7,7 @@ from ray_caption.data.corpus import CorpusImage
 from ray_caption.data.vocabulary import Vocabulary
 from ray_caption.errors import InputError
 from ray_caption.models.backbone_files import BackboneSpec
+from ray_caption.models.folder import ExtractorSpec
 from ray_caption.storage import files, tables
 from ray_caption.storage.documents import Document, fingerprint
 from ray_caption.storage.tables import PartTable, read_parquet
@@ -29,6 +30,7 @@ class FeatureSet(Document):
 
 class TopicSet(Document):
     features: str
+    extractor: ExtractorSpec = ExtractorSpec()
     words: list[str]
     scores: dict[str, dict[str, float]]
 

@@ -111,12 +111,11 @@ def test_the_choice_of_precision(caption, tmp_path):
 
 def test_the_starter_model_in_int8(real_backbone, in_process, tmp_path, caplog):
     photos = [str(SAMPLES / name) for name in ("chelsea.png", "motorcycle_left.png", "astronaut.png")]
-    pixels = load_pixels(photos, real_backbone.spec.preprocessing)
+    pixels, _ = load_pixels(photos, real_backbone.spec.preprocessing)
     rounded = grid_encoder(real_backbone, Engine("cpu", "int8"), load_model("resnet50").calibration)(pixels)
     assert 0.95 < cosines(rounded, plain(real_backbone, pixels)).mean() < 0.9999
     ray_caption.caption(photos, tmp_path / "out")
     rows = pd.read_parquet(tmp_path / "out").set_index("uri")
-    assert "cat" in rows.topics[photos[0]]
-    assert "motorcycle" in rows.caption[photos[1]]
+    assert "motorcycle" in rows.caption[photos[1]] and "motorcycle" in rows.topics[photos[1]]
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
     assert load_model(str(next((tmp_path / "out/_model").iterdir()))).calibration

@@ -44,9 +44,9 @@ def test_captioning_stays_on_the_device_and_in_half_precision(model, tiny_backbo
     pixels = torch.empty(3, 32, 32, 3, dtype=torch.uint8, device="meta")
     with OnlyMeta():
         grids = backbone(pixels)
-        found, topics = model.caption(grids, DecodingSettings(max_words=5))
+        found = model.caption(grids, DecodingSettings(max_words=5))
     assert (grids.dtype, found.log_probability.dtype) == (torch.float16, torch.float32)
-    assert found.tokens.shape == (3, 1, 6) and topics.is_meta
+    assert found.tokens.shape == (3, 1, 6)
 
 
 def test_training_stays_on_the_device(model):
@@ -61,16 +61,19 @@ def test_training_stays_on_the_device(model):
 
 def test_the_batch_halves_until_it_fits(tiny_model, tiny_backbone, caplog):
     columns = CaptionColumns(
-        Engine("cpu", "float32"), fetch_backbone(str(tiny_backbone)), load_model(str(tiny_model)), DecodingSettings()
+        Engine("cpu", "float32"),
+        [fetch_backbone(str(tiny_backbone))],
+        [load_model(str(tiny_model))],
+        DecodingSettings(),
     )
     pixels = np.stack([draw_scene(number, 32)[0] for number in range(22)])
     expected, compute, tried, room = columns(pixels)["caption"], columns.compute, [], 6
 
-    def cramped(pixels):
+    def cramped(pixels, uris):
         tried.append(len(pixels))
         if len(pixels) > room:
             raise torch.OutOfMemoryError
-        return compute(pixels)
+        return compute(pixels, uris)
 
     columns.compute = cramped
     assert columns(pixels)["caption"] == expected

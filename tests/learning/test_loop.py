@@ -8,33 +8,9 @@ import ray_caption
 from ray_caption import InputError, RayCaptionError
 from ray_caption.learning import loop
 from ray_caption.learning.history import TrainingRun
-from ray_caption.learning.windows import read_here
 from ray_caption.models.folder import load_model
 from ray_caption.stages import calibration
-from ray_caption.stages import train as train_stage
-from tests.support.scenes import write_dataset
 from tests.support.tiny import SIZES
-
-
-@pytest.fixture
-def work(tmp_path):
-    return tmp_path / "work"
-
-
-@pytest.fixture
-def train(tmp_path, work, in_process, tiny_model, monkeypatch):
-    """`ray_caption.train` with its one worker in this process."""
-    ray_caption.prepare(write_dataset(tmp_path / "data", 24, 5), work, min_count=1)
-    ray_caption.extract(work, model=tiny_model)
-
-    def run(on_step=lambda step, steps: None, model=SIZES | {"dropout": 0.2}, **settings):
-        def here(task, _, on_epoch):
-            loop.train_model(task, read_here, torch.device("cpu"), loop.Reporter(print, on_step, on_epoch))
-
-        monkeypatch.setattr(train_stage, "train_on_cluster", here)
-        return ray_caption.train(work, model=model, **{"epochs": 4, "patience": 9, "batch_size": 8} | settings)
-
-    return run
 
 
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(train, work):
@@ -48,6 +24,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(train, work):
     assert ray_caption.status(work)["runs"]["broken"] | {"validation_cider": 0} == {
         "state": "stopped",
         "epochs": 2,
+        "upper_bound": False,
         "planned_epochs": 4,
         "validation_cider": 0,
     }

@@ -5,7 +5,8 @@ import safetensors.torch
 import torch
 
 from ray_caption.learning.grid_store import locate_grids
-from ray_caption.learning.topics import TopicTask, learn_topics, topic_quality
+from ray_caption.learning.topics import TopicTask, learn_topics
+from ray_caption.metrics.topics import topic_quality
 from ray_caption.models.topic_extractor import TopicExtractor
 from ray_caption.settings import TopicSettings
 from ray_caption.storage.tables import FEATURES, PartTable
@@ -33,6 +34,6 @@ def test_training_images_get_topics_from_extractors_that_never_saw_them(tmp_path
 
 
 def test_topic_quality():
-    present = np.array([[True, True, False, True], [False, False, False, False]])
-    quality = topic_quality(np.array([[0, 1], [0, 2]]), present)
+    captions = [["A dog and a cat.", "A dog on grass"], ["Nothing at all"]]
+    quality = topic_quality([["dog", "cat"], ["dog", "ball"]], captions, ["dog", "cat", "ball", "grass"])
     assert quality == pytest.approx({"precision": 2 / 4, "recall": 2 / 3, "f1": 4 / 7})

@@ -1,35 +1,16 @@
 import pytest
 import torch
-from torch.nn.utils.rnn import unpack_sequence
 
 from benchmarks import textbook
-from ray_caption.data.vocabulary import END, START
+from ray_caption.data.vocabulary import START
 from ray_caption.learning.batches import make_batch, summed_loss
-from ray_caption.models.simnet import SimNet
-from ray_caption.settings import ModelSettings
-
-G, E, D, CHANNELS, WORDS = 7, 5, 6, 9, 13
-CAPTIONS = [
-    [[START, 4, 5, END], [START, 6, 7, 8, 9, 10, END]],
-    [[START, 11, END]],
-    [[START, 12, 4, 4, END], [START, 5, END], [START, 9, 8, 7, 6, END]],
-]
+from tests.support.decoders import CAPTIONS, SIMNETS, TABLE_3, D, E, G, linear, make, teacher_forced
 
 
-def make(layer_norm=False):
-    torch.manual_seed(0)
-    sizes = {"visual_attention_size": 4, "topic_attention_size": 3, "layer_norm": layer_norm}
-    model = SimNet(ModelSettings(grid_size=G, embedding_size=E, hidden_size=D, **sizes), CHANNELS, WORDS)
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.7)
-    return model.double().eval(), torch.randn(3, 4, CHANNELS).double(), torch.randint(4, WORDS, (3, 2))
-
-
-def paper_logits(model, grid, topics, words, layer_norm):
+def paper_logits(model, grid, topics, words):
     """Eq. 1-18 for one caption, a vector at a time, with torch's own LSTM."""
 
-    def linear(layer, x):
-        return layer.weight @ x + layer.bias
+    settings = model.settings
 
     def attend(attention, values, h):
         scores = [
@@ -38,7 +19,7 @@ def paper_logits(model, grid, topics, words, layer_norm):
         return sum(weight * v for weight, v in zip(torch.softmax(torch.cat(scores), 0), values, strict=True))
 
     def score(key, x, h):
-        shared = model.topic_attention
+        shared = model.topic_attention if settings.shared_scorer and settings.topic_attention else model.own_scorer
         return linear(shared.weigh, torch.tanh(linear(shared.query, h) + linear(key, x)))
 
     lstm = torch.nn.LSTMCell(G + E, D).double()
@@ -47,7 +28,7 @@ def paper_logits(model, grid, topics, words, layer_norm):
     lstm.bias_ih.data, lstm.bias_hh.data = model.word_gates.bias, torch.zeros(4 * D).double()
 
     V = [torch.relu(linear(model.project, cell)) for cell in grid]  # 1
-    if layer_norm:
+    if settings.layer_norm:
         V = [
             (v - v.mean()) / (v.var(correction=0) + 1e-5).sqrt() * model.normalise.weight + model.normalise.bias
             for v in V
@@ -56,55 +37,66 @@ def paper_logits(model, grid, topics, words, layer_norm):
     h = memory = torch.zeros(D).double()
     logits = []
     for word in words:
-        z = attend(model.input_attention, V, h)  # 2-4
+        z = attend(model.input_attention, V, h) if settings.input_attention else sum(V) / len(V)  # 2-4
         h, memory = lstm(torch.cat([z, model.embed.weight[word]]), (h, memory))  # 5
-        r = torch.tanh(linear(model.visual, attend(model.output_attention, V, h)))  # 6-8
-        q = attend(model.topic_attention, T, h)  # 10-12
-        s = torch.tanh(model.context.weight[:, :E] @ q + model.context.weight[:, E:] @ h + model.context.bias)  # 13
-        gamma = torch.sigmoid(score(model.context_key, s, h) - score(model.visual_key, r, h))  # 14, 16, 17
-        logits.append(linear(model.output, gamma * s + (1 - gamma) * r))  # 15, 18
+        q = attend(model.topic_attention, T, h) if settings.topic_attention else None  # 10-12
+        r = (
+            torch.tanh(linear(model.visual, attend(model.output_attention, V, h)))
+            if settings.output_attention
+            else None
+        )
+        if q is None:
+            s = torch.tanh(linear(model.context, h))
+        elif r is None and settings.gate == "learned":  # Section 5: the gate "now merges q and h"
+            s, r = q, torch.tanh(linear(model.context, h))
+        else:
+            s = torch.tanh(model.context.weight[:, :E] @ q + model.context.weight[:, E:] @ h + model.context.bias)  # 13
+        if r is not None:
+            gamma = settings.gate
+            if gamma == "learned":
+                gamma = torch.sigmoid(score(model.context_key, s, h) - score(model.visual_key, r, h))  # 14, 16, 17
+            s = gamma * s + (1 - gamma) * r  # 15
+        logits.append(linear(model.output, s))  # 18
     return torch.stack(logits)
 
 
-def teacher_forced(model, grids, topics):
-    """Each caption's logits, under its image and its place among the image's captions."""
-    batch = make_batch(grids, topics, CAPTIONS)
-    logits = model(batch.grids, batch.topics, batch.words, batch.rows)
-    places = [divmod(slot, batch.rows.width) for slot in batch.rows.slots.tolist()]
-    return dict(zip(places, unpack_sequence(batch.words._replace(data=logits)), strict=True))
-
-
-@pytest.mark.parametrize("layer_norm", [False, True])
-def test_logits_equal_the_papers_equations(layer_norm):
-    model, grids, topics = make(layer_norm)
+@pytest.mark.parametrize("variant", SIMNETS)
+def test_logits_equal_the_papers_equations(variant):
+    model, grids, topics = make(variant)
     logits = teacher_forced(model, grids, topics)
     assert len(logits) == 6
     for (image, place), ours in logits.items():
-        expected = paper_logits(model, grids[image], topics[image], CAPTIONS[image][place][:-1], layer_norm)
-        torch.testing.assert_close(ours, expected)
+        torch.testing.assert_close(ours, paper_logits(model, grids[image], topics[image], CAPTIONS[image][place][:-1]))
+
+
+def test_the_rows_of_table_3_have_their_parts_and_no_others():
+    def parts(variant):
+        model, grids, topics = make(variant)
+        encoded = model.encode(grids, topics)
+        attention = model.step(encoded, model.start(encoded, 1), torch.full((3,), START)).attention
+        return " ".join(sorted(name for name, weights in attention.items() if len(weights.unique()) > 1))
+
+    expected = [
+        "",
+        "input",
+        "output",
+        "input output",
+        "topic",
+        "gate topic",
+        "input output topic",
+        "gate input output topic",
+    ]
+    assert list(map(parts, TABLE_3)) == expected
 
 
 def test_loss_and_gradient_equal_the_textbook_loops():
-    model, grids, topics = make(layer_norm=True)
+    model, grids, topics = make()
     model, grids = model.float(), grids.float()
     ours = summed_loss(model, make_batch(grids, topics, CAPTIONS), 0.1)
     theirs = textbook.summed_loss(model, grids, topics, CAPTIONS, 0.1)
     torch.testing.assert_close(ours, theirs)
     gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (ours, theirs)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
-
-
-def test_stepping_equals_teacher_forcing():
-    model, grids, topics = make()
-    encoded = model.encode(grids, topics)
-    state, steps = model.start(encoded, 3), []
-    for time in range(6):
-        words = [[(captions[place % len(captions)] + [END] * 6)[time] for place in range(3)] for captions in CAPTIONS]
-        step = model.step(encoded, state, torch.tensor(words).flatten())
-        state = step.state
-        steps.append(step.log_probabilities.view(3, 3, WORDS))
-    for (image, place), logits in teacher_forced(model, grids, topics).items():
-        torch.testing.assert_close(torch.stack(steps)[: len(logits), image, place], logits.log_softmax(dim=1))
 
 
 def test_each_image_has_its_own_gate_and_attention():
@@ -115,9 +107,3 @@ def test_each_image_has_its_own_gate_and_attention():
     for name in ("input", "output", "topic"):
         torch.testing.assert_close(attention[name].sum(dim=1), torch.ones(3).double())
         assert not torch.allclose(attention[name][0], attention[name][1])
-
-
-def test_every_weight_gets_a_gradient():
-    model, grids, topics = make(layer_norm=True)
-    torch.cat(list(teacher_forced(model, grids, topics).values())).square().sum().backward()
-    assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []

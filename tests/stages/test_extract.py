@@ -28,7 +28,7 @@ def test_stored_grids_and_topics_are_those_that_caption_sees(work, caption, tiny
     features, captioned = read(work, "features"), pd.read_parquet(tmp_path / "out").set_index("uri").sort_index()
     grids = np.stack([np.frombuffer(row.grid, np.float16).reshape(row.shape) for row in features.itertuples()])
     assert grids.shape == (12, 16, CHANNELS)
-    found, _ = CaptioningModel.from_stored(load_model(str(tiny_model))).caption(
+    found = CaptioningModel.from_stored(load_model(str(tiny_model))).caption(
         torch.tensor(grids).float(), DecodingSettings()
     )
     assert found.mean_log_probability()[:, 0].tolist() == pytest.approx(captioned.score.tolist(), abs=1e-5)

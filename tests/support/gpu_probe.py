@@ -19,7 +19,7 @@ class Probe:
             if len(list(folder.glob("*.probe"))) < 4:
                 time.sleep(0.1)
 
-    def __call__(self, pixels):
+    def __call__(self, pixels, uris):
         return {"caption": pa.repeat(self.text, len(pixels))}
 
 

@@ -1,0 +1,34 @@
+"""Several decoders as one: each word's probability is the mean of theirs."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ray_caption.models.decoder import Decoder, State, Step
+
+_STATE_PARTS = 2
+
+
+class Ensemble:
+    """What it searches from is the tuple of its members' own encodings."""
+
+    def __init__(self, members: Sequence[Decoder[Any]]) -> None:
+        self._members = members
+
+    def start(self, encoded: tuple[Any, ...], width: int) -> State:
+        states = (member.start(own, width) for member, own in zip(self._members, encoded, strict=True))
+        return tuple(itertools.chain(*states))
+
+    def step(self, encoded: tuple[Any, ...], state: State, words: Tensor) -> Step:
+        states = (state[at : at + _STATE_PARTS] for at in range(0, len(state), _STATE_PARTS))
+        steps = [
+            member.step(own, part, words) for member, own, part in zip(self._members, encoded, states, strict=True)
+        ]
+        if len(steps) == 1:
+            return steps[0]
+        mean = torch.stack([step.log_probabilities for step in steps]).logsumexp(dim=0) - math.log(len(steps))
+        return Step(mean, tuple(itertools.chain(*(step.state for step in steps))), steps[0].attention)

@@ -1,0 +1,85 @@
+"""From a work folder and settings to what a training worker is given."""
+
+import numpy as np
+import safetensors.numpy
+
+from ray_caption.data.vocabulary import Vocabulary
+from ray_caption.data.word_vectors import read_word_vectors
+from ray_caption.errors import InputError
+from ray_caption.learning.history import TrainingRun
+from ray_caption.learning.task import TrainingTask
+from ray_caption.models.captioning_model import topic_ids
+from ray_caption.models.folder import ModelDescription
+from ray_caption.progress import log
+from ray_caption.settings import ModelSettings, TrainSettings
+from ray_caption.stages.examples import Examples, load_examples
+from ray_caption.stages.workdir import FeatureSet, TopicSet, WorkDir
+from ray_caption.storage import files
+from ray_caption.storage.documents import fingerprint
+
+
+def make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSettings) -> tuple[TrainingTask, Examples]:
+    topics_id = settings.topic_set or folder.require_latest("topics")
+    if (topic_set := TopicSet.find(folder.description_path("topics", topics_id))) is None:
+        raise InputError(
+            f"{folder.path} has no topics {topics_id}. To list them, run: ray-caption status {folder.path}"
+        )
+    if not settings.topic_set and topic_set.features != folder.latest("features"):
+        raise InputError(f"The topics in {folder.path} are from other features. Run: ray-caption topics {folder.path}")
+    examples = load_examples(folder, topic_set.features)
+    words = folder.vocabulary().words
+    if not words:
+        raise InputError(f"The vocabulary of {folder.path} is empty. Prepare it again with --set min_count=1.")
+    # Topics share the word embeddings, so each needs an id.
+    vocabulary = Vocabulary(list(dict.fromkeys([*words, *topic_set.words])))
+    training = examples.in_split("train")
+    description = ModelDescription(
+        settings=architecture,
+        backbone=FeatureSet.load(folder.description_path("features", topic_set.features)).backbone,
+        channels=examples.store.shape[1],
+        extractor=topic_set.extractor,
+        training={"images": len(training), **settings.model_dump(exclude={"name", "workers", "overwrite"})},
+        scores={},
+        topic_words=topic_set.words,
+        vocabulary=vocabulary.words,
+    )
+    topics, given = stored_topics(folder, topics_id, examples), topic_set.extractor.given
+    if not given and len(topics[0]) < min(architecture.topics, len(topic_set.words)):
+        raise InputError(
+            f"model.topics is {architecture.topics}, and {len(topics[0])} an image are stored. "
+            f"Run: ray-caption topics {folder.path} --set keep={architecture.topics}"
+        )
+    data = fingerprint(examples.fingerprint(), topics_id, words)
+    task = TrainingTask(
+        run=TrainingRun(data=data, topic_set=topics_id, model=architecture, train=settings),
+        folder=folder.run_folder(settings.name),
+        description=description,
+        extractor=None if given else files.read_bytes(folder.extractor_path(topics_id)),
+        store=examples.store,
+        captions=[[] if image.split == "test" else image.captions for image in examples.images],
+        topics=np.array([topic_ids(vocabulary, ranked, architecture.topics) for ranked in topics]),
+        training=training,
+        validation=examples.in_split("val"),
+    )
+    return task, examples
+
+
+def stored_topics(folder: WorkDir, topics_id: str, examples: Examples) -> list[list[str]]:
+    parts = folder.topics(topics_id).read(["uri", "source_version", "topics"])
+    stored = {(row["uri"], row["source_version"]): row["topics"] for part in parts for row in part.to_pylist()}
+    if any(stored.get(image) is None for image in examples.versions.items()):
+        raise InputError(
+            f"{folder.path} has new or changed images without topics. Run: ray-caption topics {folder.path}"
+        )
+    return [stored[image] for image in examples.versions.items()]
+
+
+def first_embeddings(path: str, description: ModelDescription, seed: int) -> bytes:
+    """Words that the file lacks start at random, at the scale of the others."""
+    vocabulary, width = Vocabulary(description.vocabulary), description.settings.embedding_size
+    vectors = read_word_vectors(files.resolve(path), vocabulary.words, width)
+    log.info("%s has vectors for %d of the %d words", path, len(vectors), len(vocabulary.words))
+    known = np.stack(list(vectors.values()))
+    embeddings = np.random.default_rng(seed).normal(0, known.std(), (len(vocabulary), width)).astype(np.float32)
+    embeddings[vocabulary.ids(vectors)] = known
+    return safetensors.numpy.save({"embed.weight": embeddings})
