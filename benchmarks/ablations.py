@@ -22,9 +22,9 @@ from ray_caption.storage import files
 
 ALL_WORDS = {"kind": "all", "words": 1000}
 TOPIC_SETS = {
-    "nouns": {},
     "in-sample": {"folds": 1},
     **{source: ALL_WORDS | {"source": source} for source in ("fcn", "rk", "knn", "truth")},
+    "nouns": {},  # Last, as a later `train` takes the last set made.
 }
 
 
@@ -93,7 +93,6 @@ def print_tables(results: dict[str, dict[str, Any]], references: dict[str, list[
     for name, found in results.items():
         by_image[name] = cider_by_image(list(found["captions"].values()), [references[i] for i in found["captions"]])
         quality = ", ".join(f"{value:.2f}" for value in found["topics"].values())
-        quality = quality if ROWS[name].model.get("topic_attention", True) else ""
         scores = "{:.3f} | {:.3f} | {:.3f} to {:.3f}".format(
             found["validation"], found["cider"], *found["cider_interval"]
         )
@@ -119,7 +118,7 @@ def main() -> None:
         topic_sets = {
             name: ray_caption.topics(job.workdir, **job.topics.given() | own).id for name, own in TOPIC_SETS.items()
         }
-    cores = max(1, len(os.sched_getaffinity(0)) // options.at_once)
+    cores = max(1, os.cpu_count() // options.at_once)
     with ProcessPoolExecutor(options.at_once, get_context("spawn"), max_tasks_per_child=1) as pool:
         results = dict(zip(ROWS, pool.map(functools.partial(train_row, job, topic_sets, cores), ROWS), strict=True))
     print_tables(results, {image.image_id: image.captions for image in WorkDir.open(job.workdir).corpus()})

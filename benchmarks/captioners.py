@@ -17,7 +17,7 @@ from ray_caption.models.folder import load_model
 from ray_caption.settings import DecodingSettings
 
 MODEL, SIZE = "resnet50", (224, 224)
-CORES = len(os.sched_getaffinity(0))
+CORES = os.cpu_count()
 
 
 class EagerCaptioner:
@@ -74,11 +74,11 @@ class Photos:
         return np.array(Image.open(self.paths[index]).convert("RGB").resize(SIZE, Image.Resampling.BICUBIC))
 
 
-def data_loader(folder: str, batch_size: int) -> float:
+def data_loader(folder: str, batch_size: int, loaders: int) -> float:
     from torch.utils.data import DataLoader
 
     clock, captioner = Clock(), EagerCaptioner(CORES)
-    for pixels in DataLoader(Photos(folder), batch_size, num_workers=max(1, CORES // 4)):
+    for pixels in DataLoader(Photos(folder), batch_size, num_workers=loaders):
         clock.add(len(captioner({"image": pixels.numpy()})["caption"]))
     return clock.rate()
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from benchmarks.pairs import in_fresh_process, print_ratio, take_turns
 
-BASELINES = {"Ray's recipe": "ray_recipe", "DataLoader loop": "data_loader"}
+# Each baseline's function, and what it is tried with besides the batch size.
+BASELINES = {"Ray's recipe": ("ray_recipe", [()]), "DataLoader loop": ("data_loader", [(0,), (1,)])}
 
 
 def copies(photos: Path, folder: Path, count: int) -> Path:
@@ -29,17 +30,18 @@ def run(name: str, *arguments: object) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of full-size JPEGs, which are repeated as needed")
-    parser.add_argument("--images", type=int, default=384, help="for the baselines; faster contenders get more")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 8, 16, 32], help="tried for each baseline")
+    parser.add_argument("--images", type=int, default=320, help="for the baselines; faster contenders get more")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[2, 4, 8, 16], help="tried for each baseline")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        few, more, most = (copies(options.photos, Path(scratch, str(n)), n * options.images) for n in (1, 2, 5))
+        few, more, most = (copies(options.photos, Path(scratch, str(n)), n * options.images) for n in (1, 3, 7))
         contenders = {}
-        for label, name in BASELINES.items():
-            rates = {size: round(run(name, few, size), 1) for size in options.batch_sizes}
-            print(f"{label}, by batch size: {rates}", flush=True)
-            contenders[label] = functools.partial(run, name, few, max(rates, key=rates.__getitem__))
+        for label, (name, extras) in BASELINES.items():
+            tried = [(size, *extra) for size in options.batch_sizes for extra in extras]
+            rates = {arguments: round(run(name, few, *arguments), 1) for arguments in tried}
+            print(f"{label}, by batch size and loader processes: {rates}", flush=True)
+            contenders[label] = functools.partial(run, name, few, *max(rates, key=rates.__getitem__))
         contenders["caption, float32"] = functools.partial(run, "product", more, "float32")
         contenders["caption"] = functools.partial(run, "product", most, "auto")
         contenders["backbone alone"] = functools.partial(run, "backbone_alone", few, 15)

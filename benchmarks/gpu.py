@@ -1,4 +1,4 @@
-"""One actor's model and one worker's training step on a GPU, beside plain float32. Needs neither Ray nor data.
+"""On a GPU: an actor's model beside float32, and a training step beside the textbook loop. Needs no Ray or data.
 
 python -m benchmarks.gpu
 """
@@ -22,7 +22,7 @@ from ray_caption.learning.batches import make_batch
 from ray_caption.learning.step import Learner
 from ray_caption.models.backbone_files import BackboneFiles, fetch_pinned_backbone
 from ray_caption.models.captioning_model import CaptioningModel
-from ray_caption.models.devices import half_type
+from ray_caption.models.devices import autocast, half_type
 from ray_caption.models.folder import StoredModel, load_model
 from ray_caption.settings import DecodingSettings, TrainSettings
 
@@ -64,11 +64,13 @@ def training(model: StoredModel, device: torch.device, images: int) -> None:
 
     def textbook_step() -> None:
         optimizer.zero_grad()
-        textbook.summed_loss(decoder, grids, topics, captions, 0.1).backward()
+        with autocast(device, half_type(device)):
+            loss = textbook.summed_loss(decoder, grids, topics, captions, 0.1)
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(decoder.parameters(), 1)
         optimizer.step()
 
-    steps = {"ours, mixed": lambda: learn(make_batch(grids, topics, captions)), "textbook, float32": textbook_step}
+    steps = {"ours": lambda: learn(make_batch(grids, topics, captions)), "textbook": textbook_step}
     print_ratio(
         take_turns({name: rate(step, 5 * images, device) for name, step in steps.items()}, 5, "captions/s"), *steps
     )

@@ -152,6 +152,10 @@ class ModelSettings(Section):
     penalty_q: Annotated[float, Field(gt=0, le=1)] = 0.5
     """attfcn: its q, against attention that is spread at one step."""
 
+    @property
+    def sees_topics(self) -> bool:
+        return self.topic_attention if self.decoder == "simnet" else self.input_attention or self.output_attention
+
 
 class TrainSettings(Section):
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] = "default"
@@ -221,7 +225,7 @@ class CaptionSettings(DecodingSettings, BatchSettings):
     topics: Location | None = None
     """A table of each image's topics, in place of the model's extractor."""
     precision: Literal[FloatPrecision, "int8"] = "auto"
-    """`auto` is float16 on a GPU. On a CPU it is int8 for a calibrated model, else float32."""
+    """`auto` is float16 on a GPU. On an x86 CPU it is int8 for a calibrated model, else float32."""
     split: Split | None = None
     """Of a list with a `split` column, such as a corpus, only this split."""
     limit: PositiveInt | None = None

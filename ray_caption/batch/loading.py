@@ -12,6 +12,7 @@ from ray_caption.batch.reading import read_items
 from ray_caption.data.containers import ITEMS
 from ray_caption.data.decoder_process import DecoderCrashedError, DecoderProcess
 from ray_caption.data.images import DecodeOptions, TooManyPixelsError
+from ray_caption.errors import TemporaryError
 from ray_caption.models.backbone_files import Preprocessing
 from ray_caption.settings import BatchSettings
 from ray_caption.storage.entries import FileTooLargeError, NoCredentialsError
@@ -48,6 +49,8 @@ def load_pixels(uris: Sequence[str], preprocessing: Preprocessing) -> tuple[NDAr
     settings, items = BatchSettings(), pa.Table.from_pylist([{"uri": uri} for uri in uris], ITEMS)
     (block,) = load_blocks(items, preprocessing.decode_options(settings.max_pixels), settings, len(items))
     errors = [f"{uri}: {error}" for uri, error in zip(uris, block["error"].to_pylist(), strict=True) if error]
+    if ErrorKind.UNREACHABLE in (kinds := block["error_kind"].to_pylist()):
+        raise TemporaryError(f"Storage did not answer for {uris[kinds.index(ErrorKind.UNREACHABLE)]}. Run it again.")
     return _pixels(block, preprocessing.size)[block["error"].is_null().to_numpy()], errors
 
 

@@ -64,7 +64,8 @@ def _analysis(found: dict[str, Any]) -> Iterator[str]:
     (low, high), note = found["cider_interval"], upper_bound_note(found["upper_bound"])
     images = counted(len(found["captions"]), f"{found['split']} image")
     yield f"CIDEr on {images}: {found['cider']:.3f} (95%: {low:.3f} to {high:.3f}){note}"
-    yield f"Topics: {_quality(found['topics'])}{note}"
+    if found["topics"]:
+        yield f"Topics: {_quality(found['topics'])}{note}"
     words = list(found["gate_by_word"].items())
     gates = {"by class": found["gate_by_class"].items(), "highest": words[:10], "lowest": words[:-11:-1]}
     for label, means in gates.items():

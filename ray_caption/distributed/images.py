@@ -24,7 +24,7 @@ from ray_caption.progress import counted, log
 from ray_caption.storage import files
 from ray_caption.storage.tables import read_parquet, write_parquet
 
-_BLOCK_BYTES = {"cpu": 5 * 2**20, "cuda": 40 * 2**20}
+_BLOCK_BYTES = {"cpu": 10 * 2**20, "cuda": 40 * 2**20}
 _MOST_BLOCK_ROWS = 1024
 _MOST_TASK_ROWS = 4096
 

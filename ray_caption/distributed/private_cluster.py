@@ -37,6 +37,8 @@ def loopback_only() -> Iterator[None]:
         "NCCL_SOCKET_IFNAME": "lo",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        # By default Ray ends a loader that has idled for a second, and the next one spends longer on its imports.
+        "RAY_idle_worker_killing_time_threshold_ms": "60000",
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN),
     }
     # Ray read the first of these on import, which may have been before we were called.

@@ -42,6 +42,14 @@ class ImageWork:
         return process_images(self, plan)
 
 
+def check_precision(precision: str) -> None:
+    """Refuse one that the cluster cannot run. Only two depend on it, and only for those does this start Ray."""
+    if precision in ("int8", "float16"):
+        from ray_caption.distributed.cluster import nodes
+
+        choose_precision(precision, "cuda" if any(node.gpus for node in nodes()) else "cpu", calibrated=True)
+
+
 def index_containers(output: str, max_bytes: int, containers: Sequence[FileInfo]) -> Iterator[Index]:
     """Each container's index, in order. The cluster builds the missing ones, unless they are few."""
     stored = set(files.list_names(files.join(output, "_index"))) if containers else set()

@@ -132,6 +132,8 @@ class CaptionColumns(_Columns):
         }
 
     def _topics(self, member: _Member, grids: dict[str, Tensor], uris: Sequence[str]) -> Tensor:
+        if not member.model.description.settings.sees_topics:
+            return torch.full((len(grids[member.grids_from]), 1), UNKNOWN, device=self._device)
         if self._given is None:
             return member.model.see_topics(grids[member.topics_from])
         vocabulary, count = member.model.vocabulary, member.model.description.settings.topics

@@ -1,5 +1,6 @@
 """How an actor runs its model. Free of torch, because the driver decides."""
 
+import platform
 from dataclasses import dataclass
 
 from ray_caption.errors import InputError
@@ -15,7 +16,8 @@ class Engine:
 
 def choose_precision(asked: str, device: str, calibrated: bool) -> str:
     if asked == "auto":
-        return "float16" if device == "cuda" else "int8" if calibrated else "float32"
+        has_int8 = calibrated and platform.machine().lower() in ("x86_64", "amd64")  # It is measured nowhere else.
+        return "float16" if device == "cuda" else "int8" if has_int8 else "float32"
     if (asked, device) in (("int8", "cuda"), ("float16", "cpu")):
         fits, found = ("CPUs", "GPUs") if asked == "int8" else ("GPUs", "only CPUs")
         raise InputError(f"{asked} is for {fits}, and this cluster has {found}. Leave out --precision.")

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
+FULL_WEIGHT, SAFE_WEIGHT = 127, 63
+"""Without VNNI, x86 adds pairs of products in 16 bits, which full 8-bit weights would overflow."""
 _LEAST_CHANNELS = 16  # A layer on the pixels gains little, and loses much.
 
 
@@ -42,7 +44,7 @@ def calibrate(backbone: nn.Module, pixels: Tensor) -> bytes:
 
 
 @torch.no_grad()
-def quantise(backbone: nn.Module, calibration: bytes, largest_weight: int = 127) -> nn.Module:
+def quantise(backbone: nn.Module, calibration: bytes, largest_weight: int) -> nn.Module:
     """A copy that rounds as int8 does. OpenVINO turns the marked layers into integer ones."""
     ranges, traced = safetensors.torch.load(calibration), fx.symbolic_trace(copy.deepcopy(backbone))
     graph = traced.graph

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ray_caption.inference.int8 import quantise
+from ray_caption.inference.int8 import FULL_WEIGHT, SAFE_WEIGHT, quantise
 from ray_caption.models.backbone import Backbone
 from ray_caption.models.backbone_files import BackboneFiles
 from ray_caption.storage import files
@@ -57,8 +57,7 @@ def import_openvino() -> Any:
 
 
 def _largest_weight() -> int:
-    # Without VNNI, x86 adds pairs of products in 16 bits, which full 8-bit weights would overflow.
-    return 127 if torch.cpu._is_vnni_supported() else 63
+    return FULL_WEIGHT if torch.cpu._is_vnni_supported() else SAFE_WEIGHT
 
 
 def _convert(source: BackboneFiles, calibration: bytes | None) -> Any:

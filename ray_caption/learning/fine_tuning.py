@@ -34,8 +34,12 @@ class WithBackbone(nn.Module):
 
 def tuned_parameters(backbone: Backbone, layers: Sequence[str]) -> list[nn.Parameter]:
     """Those under the named layers; with none named, all that the grids depend on."""
-    classifier = set(backbone.network.get_classifier().parameters())  # type: ignore[operator]
-    named = {name: value for name, value in backbone.network.named_parameters() if value not in classifier}
+    network = backbone.network.requires_grad_()
+    with torch.enable_grad():
+        backbone(torch.zeros(1, backbone.size, backbone.size, 3)).sum().backward()
+    # The classifier's head gets no gradient, and data-parallel workers would wait for one.
+    named = {name: value for name, value in network.named_parameters() if value.grad is not None}
+    network.requires_grad_(False).zero_grad()
     for layer in layers:
         if not any(f"{name}.".startswith(f"{layer}.") for name in named):
             known = ", ".join(dict.fromkeys(name.partition(".")[0] for name in named))

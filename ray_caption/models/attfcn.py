@@ -33,7 +33,7 @@ class SemanticAttention(nn.Module):
         self.project = nn.Linear(channels, m)
         self.embed = nn.Embedding(vocabulary_size, d)
         nn.init.normal_(self.embed.weight, std=_EMBEDDING_SCALE)
-        if settings.fusion == "concatenate":
+        if settings.fusion == "concatenate" and settings.sees_topics:
             self.join = nn.Linear(settings.topics * d, d)
         if settings.input_attention:
             self.input_relevance = nn.Linear(d, d, bias=False) if attends else None
@@ -55,7 +55,7 @@ class SemanticAttention(nn.Module):
         attributes = self.embed(topics)
         if self.settings.fusion == "max":
             attributes = attributes.amax(dim=1, keepdim=True)
-        elif self.settings.fusion == "concatenate":
+        elif self.settings.fusion == "concatenate" and self.settings.sees_topics:
             attributes = self.join(attributes.flatten(1))[:, None]
         return Encoded(self.project(grids.mean(dim=1)), attributes)
 

@@ -25,7 +25,8 @@ class Backbone(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(spec.preprocessing.mean).view(3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(spec.preprocessing.std).view(3, 1, 1))
         self.requires_grad_(False).eval()
-        blank = torch.zeros(1, 3, spec.preprocessing.size, spec.preprocessing.size)
+        self.size = spec.preprocessing.size
+        blank = torch.zeros(1, 3, self.size, self.size)
         maps = self.network.forward_features(blank)  # type: ignore[operator]
         if maps.ndim != 4 or getattr(self.network, "output_fmt", "NCHW") != "NCHW":
             raise InputError("This backbone gives no channels-first feature map. Use a CNN, such as a ResNet.")

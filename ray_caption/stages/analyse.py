@@ -40,7 +40,7 @@ class Analysis:
     cider: float
     cider_interval: tuple[float, float]
     topics: dict[str, float]
-    """The precision, recall and F1 of the topics that the decoder saw."""
+    """The precision, recall and F1 of the topics that the decoder saw, if it saw any."""
     gate_by_class: dict[str, float]
     """The mean weight of the topics' side, highest first. Empty for a model without a gate."""
     gate_by_word: dict[str, float]
@@ -63,7 +63,10 @@ def analyse(workdir: files.PathLike, *, name: str = "default", split: str = "val
     model = CaptioningModel.from_stored(stored).to(
         device := torch.device("cuda" if torch.cuda.is_available() else "cpu")
     )
-    seen = [ranked[: run.model.topics] for ranked in stored_topics(folder, run.topic_set, examples)]
+    known, count = set(model.vocabulary.words), run.model.topics
+    seen = [
+        [word for word in ranked if word in known][:count] for ranked in stored_topics(folder, run.topic_set, examples)
+    ]
 
     captions, gates = list[str](), defaultdict[str, list[float]](list)
     for batch, grids in _grids(stored, examples, images, device):
@@ -85,7 +88,9 @@ def analyse(workdir: files.PathLike, *, name: str = "default", split: str = "val
         upper_bound=stored.description.extractor.upper_bound,
         cider=float(np.mean(scores)),
         cider_interval=interval(scores),
-        topics=topic_quality([seen[image] for image in images], references, model.topic_words),
+        topics=topic_quality([seen[image] for image in images], references, model.topic_words)
+        if run.model.sees_topics
+        else {},
         gate_by_class=_means(classes),
         gate_by_word=_means({word: values for word, values in gates.items() if len(values) >= _LEAST_USES}),
         captions={examples.images[image].image_id: text for image, text in zip(images, captions, strict=True)},

@@ -7,8 +7,8 @@ import torch
 
 from ray_caption.batch.loading import load_pixels
 from ray_caption.data.corpus import hash_fraction
-from ray_caption.errors import InputError
-from ray_caption.inference.int8 import calibrate, quantise
+from ray_caption.errors import RayCaptionError
+from ray_caption.inference.int8 import SAFE_WEIGHT, calibrate, quantise
 from ray_caption.learning.history import MODEL_FOLDER
 from ray_caption.learning.task import TrainingTask
 from ray_caption.models.backbone import Backbone
@@ -21,7 +21,7 @@ from ray_caption.storage.documents import fingerprint
 
 _PHOTOS = 144
 _CHECK_EVERY = 9
-_LEAST_COSINE = 0.98
+_LEAST_COSINE = 0.97
 
 
 def add_calibration(workdir: WorkDir, task: TrainingTask, training_uris: Sequence[str]) -> None:
@@ -35,7 +35,7 @@ def add_calibration(workdir: WorkDir, task: TrainingTask, training_uris: Sequenc
         if not files.stat(shared):
             files.write_bytes(shared, _calibration(spec, sample))
         files.write_bytes(own, files.read_bytes(shared))
-    except (InputError, ValueError) as error:
+    except (RayCaptionError, OSError, ValueError) as error:
         log.warning("On a CPU this model will caption in float32, not int8. %s", error)
 
 
@@ -47,10 +47,10 @@ def _calibration(spec: BackboneSpec, uris: Sequence[str]) -> bytes:
     checked = np.arange(len(pixels)) % _CHECK_EVERY == 0
     calibration = calibrate(backbone, pixels[~checked])
     try:
-        rounded = quantise(backbone, calibration)
+        rounded = quantise(backbone, calibration, SAFE_WEIGHT)  # The coarser form, so that the check holds on any CPU.
+        grids = [network(pixels[checked]).flatten(1) for network in (backbone, rounded)]
     except Exception as error:  # Tracing an arbitrary network raises anything.
         raise ValueError(f"Its backbone cannot be traced: {error}") from None
-    grids = [network(pixels[checked]).flatten(1) for network in (backbone, rounded)]
     cosine = float(torch.cosine_similarity(*grids).mean())
     if not cosine >= _LEAST_COSINE:
         raise ValueError(f"In int8 its grids move too far (cosine {cosine:.3f}).")

@@ -12,7 +12,7 @@ from ray_caption.batch.runs import Run, next_run_id
 from ray_caption.data.sources import Listing, find_source
 from ray_caption.data.topic_files import GivenTopics, read_topics
 from ray_caption.distributed.scope import ray_scope
-from ray_caption.distributed.work import ImageWork, index_containers
+from ray_caption.distributed.work import ImageWork, check_precision, index_containers
 from ray_caption.errors import InputError
 from ray_caption.models.backbone_files import BackboneFiles, fetch_pinned_backbone
 from ray_caption.models.folder import CALIBRATION_FILE, StoredModel
@@ -57,6 +57,8 @@ def caption(input: files.PathLike | Sequence[files.PathLike], output: files.Path
             # Whatever can refuse the job comes before the first change to the folder.
             backbones = _backbones(models)
             given = _given_topics(recipe.topics, plan, models[0].description.vocabulary) if recipe.topics else None
+            if old_table.parts() and recipe != stored:
+                check_precision(chosen.precision)
             for part in [] if kept else old_table.parts():
                 files.delete(part)
             if recipe != stored:

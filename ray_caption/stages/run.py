@@ -6,7 +6,7 @@ from typing import Any
 import ray_caption
 from ray_caption.distributed.scope import ray_scope
 from ray_caption.errors import InputError
-from ray_caption.learning.history import MODEL_FOLDER
+from ray_caption.learning.history import MODEL_FOLDER, RUN_FILE, TrainingRun
 from ray_caption.settings import Job
 from ray_caption.stages.job_file import load_job
 from ray_caption.stages.workdir import TopicSet, WorkDir
@@ -45,19 +45,21 @@ def run(
     results: dict[str, Any] = {}
     with ray_scope():
         for stage, arguments in calls.items():
-            if stage == "caption" and "topics" in results and "model" not in job.caption.given():
-                arguments = _given_topics(job, results["topics"].id) | arguments
+            if stage == "caption" and "train" in results and not job.caption.model:
+                arguments = _given_topics(job) | arguments
             results[stage] = getattr(ray_caption, stage)(**arguments)
             if on_result:
                 on_result(stage, results[stage])
     return results
 
 
-def _given_topics(job: Job, topics_id: str) -> dict[str, str]:
+def _given_topics(job: Job) -> dict[str, str]:
     """A model that the job trained on given topics has no extractor, so it captions with those."""
     folder = WorkDir(files.resolve(job.workdir or ""))
-    given = TopicSet.load(folder.description_path("topics", topics_id)).extractor.given
-    return {"topics": folder.topics(topics_id).folder} if given and "train" in job.model_fields_set else {}
+    topics_id = TrainingRun.load(files.join(folder.run_folder(job.train.name), RUN_FILE)).topic_set
+    if not TopicSet.load(folder.description_path("topics", topics_id)).extractor.given:
+        return {}
+    return {"topics": job.topics.file if job.topics.file and job.caption.input else folder.topics(topics_id).folder}
 
 
 def _arguments(job: Job, stage: str) -> dict[str, Any]:

@@ -164,11 +164,13 @@ def _write_topics(table: PartTable, examples: Examples, found: _Topics) -> None:
     for left_by_a_killed_run in table.parts():
         files.delete(left_by_a_killed_run)
     run_id = next_run_id([table])
+    # An unreadable image gets a row too, so that `caption --topics` can give it its error and go on.
+    uris, none = [*examples.versions, *examples.unreadable], [None] * len(examples.unreadable)
     columns = {
-        "uri": list(examples.versions),
-        "topics": pa.array(found.ranked, pa.list_(pa.string())),
-        "topic_scores": pa.array(found.scores, pa.list_(pa.float32())),
-        "source_version": list(examples.versions.values()),
-        "run_id": pa.repeat(run_id, len(examples.images)),
+        "uri": uris,
+        "topics": pa.array([*found.ranked, *none], pa.list_(pa.string())),
+        "topic_scores": pa.array([*found.scores, *none], pa.list_(pa.float32())),
+        "source_version": [*examples.versions.values(), *none],
+        "run_id": pa.repeat(run_id, len(uris)),
     }
     table.write_part(table.part_path(run_id, 0), pa.table(columns))

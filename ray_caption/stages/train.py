@@ -65,10 +65,6 @@ def train(workdir: files.PathLike, *, model: Mapping[str, Any] | None = None, **
             run = _run_phase(task)
             add_calibration(folder, task, [examples.images[image].uri for image in task.training])
     examples.warn_of_unreadable()
-    return _summary(task, run)
-
-
-def _summary(task: TrainingTask, run: TrainingRun) -> TrainingSummary:
     score, upper_bound = run.epochs[run.best_epoch - 1].cider, task.description.extractor.upper_bound
     return TrainingSummary(files.join(task.folder, MODEL_FOLDER), len(run.epochs), run.best_epoch, score, upper_bound)
 
@@ -84,10 +80,20 @@ def _second_phase(folder: WorkDir, task: TrainingTask, uris: list[str]) -> Train
         architecture = architecture.model_copy(
             update={"input_attention": False, "output_attention": False, "gate": 1.0}
         )
-    frozen = parse(TrainSettings, settings.model_dump(exclude=_SECOND_PHASE) | {"name": f"{settings.name}.frozen"})
-    first, _ = make_task(folder, architecture, frozen)
+    own = {"name": f"{settings.name}.frozen", "overwrite": False}
+    first, _ = make_task(folder, architecture, parse(TrainSettings, settings.model_dump(exclude=_SECOND_PHASE) | own))
     with lock.hold(first.folder):
-        start = load_model(_summary(first, _run_phase(first)).model)
+        try:
+            _resume(first)
+        except InputError:
+            # --overwrite spares a first phase that would come out the same.
+            if not settings.overwrite:
+                raise
+            _delete_progress(first.folder)
+        # Once the second phase has begun, a better first model would only cut it off from its start.
+        if settings.overwrite or not _stored_run(task.folder):
+            _run_phase(first)
+        start = load_model(files.join(first.folder, MODEL_FOLDER))
     second = {"epochs": settings.fine_tune_epochs, "learning_rate": settings.fine_tune_rate, "schedule": "decay"}
     run = task.run.model_copy(
         update={"data": fingerprint(task.run.data, start.id), "train": settings.model_copy(update=second)}
@@ -102,9 +108,7 @@ def _run_phase(task: TrainingTask) -> TrainingRun:
     if settings.word_vectors and not task.initial and not run.epochs:
         task = replace(task, initial=first_embeddings(settings.word_vectors, task.description, settings.seed))
     if settings.overwrite:
-        files.delete(files.join(task.folder, CHECKPOINT_FILE))
-        for name in (DESCRIPTION_FILE, WEIGHTS_FILE, CALIBRATION_FILE):
-            files.delete(files.join(task.folder, MODEL_FOLDER, name))
+        _delete_progress(task.folder)
     run.save(record)
     if not run.finished:
         with meter("Fine-tuning" if task.backbone else "Training", None, "steps") as shown:
@@ -112,6 +116,12 @@ def _run_phase(task: TrainingTask) -> TrainingRun:
                 task, shown.update_of, functools.partial(_log_epoch, task.description.extractor.upper_bound)
             )
     return TrainingRun.load(record)
+
+
+def _delete_progress(folder: str) -> None:
+    files.delete(files.join(folder, CHECKPOINT_FILE))
+    for name in (DESCRIPTION_FILE, WEIGHTS_FILE, CALIBRATION_FILE):
+        files.delete(files.join(folder, MODEL_FOLDER, name))
 
 
 def _stored_run(folder: str) -> TrainingRun | None:

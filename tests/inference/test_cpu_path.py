@@ -97,7 +97,8 @@ def test_openvino_cannot_report_home():
     assert printed.stdout.strip() == "openvino.tools.ovc.telemetry_stub", printed.stderr
 
 
-def test_the_choice_of_precision(caption, tmp_path):
+def test_the_choice_of_precision(caption, tmp_path, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
     chosen = [choose_precision("auto", *case) for case in [("cpu", True), ("cpu", False), ("cuda", True)]]
     assert chosen == ["int8", "float32", "float16"]
     with pytest.raises(InputError, match="int8 is for CPUs"):
@@ -107,6 +108,14 @@ def test_the_choice_of_precision(caption, tmp_path):
         caption(tmp_path / "photos", tmp_path / "out", precision="int8")
     with pytest.raises(InputError, match="float16 is for GPUs"):
         caption(tmp_path / "photos", tmp_path / "out", precision="float16")
+
+
+def test_a_refused_precision_deletes_nothing(caption, ray_cluster, tmp_path):
+    write_photos(tmp_path / "photos", range(2))
+    caption(tmp_path / "photos", tmp_path / "out")
+    with pytest.raises(InputError, match="float16 is for GPUs"):
+        caption(tmp_path / "photos", tmp_path / "out", precision="float16", overwrite=True)
+    assert len(pd.read_parquet(tmp_path / "out")) == 2
 
 
 def test_the_starter_model_in_int8(real_backbone, in_process, tmp_path, caplog):

@@ -87,6 +87,15 @@ def test_a_resumed_second_phase_ends_as_an_unbroken_one(train, work):
     torch.testing.assert_close(broken, unbroken, rtol=0, atol=0)
 
 
+def test_a_finished_first_phase_is_neither_lengthened_nor_repeated(train):
+    trained, steps = train(**TWO_PHASES), []
+    assert train(pytest.fail, **TWO_PHASES | {"epochs": 5}) == trained
+    train(lambda step, _: steps.append(step), **TWO_PHASES | {"fine_tune_rate": 1e-4}, overwrite=True)
+    assert steps == [1, 2, 3, 4, 5, 6]
+    train(lambda step, _: steps.append(step), **TWO_PHASES, learning_rate=0.01, overwrite=True)
+    assert len(steps) == 18
+
+
 def test_mistakes_are_refused_before_the_first_phase(train, work):
     with pytest.raises(InputError, match="no layer layer9 .* It has conv1, bn1, layer1"):
         train(pytest.fail, **TWO_PHASES, fine_tune_layers="layer9")

@@ -1,5 +1,3 @@
-import functools
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -69,7 +67,7 @@ def test_training_ends_with_a_calibration_when_the_photos_are_at_hand(train, tmp
 
 
 def test_a_backbone_that_int8_would_spoil_is_not_calibrated(train, monkeypatch, caplog):
-    monkeypatch.setattr(calibration, "quantise", functools.partial(calibration.quantise, largest_weight=1))
+    monkeypatch.setattr(calibration, "SAFE_WEIGHT", 1)
     assert load_model(train(epochs=1).model).calibration is None
     assert "its grids move too far" in caplog.text
 

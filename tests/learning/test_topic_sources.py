@@ -1,5 +1,6 @@
 import pandas as pd
 import pytest
+import yaml
 
 import ray_caption
 from ray_caption import InputError
@@ -47,6 +48,17 @@ def test_ground_truth_is_labelled_wherever_it_is_printed(train, work, photos, tm
     for kind, result in [*shown, *(("status", ray_caption.status(path)) for path in (work, tmp_path / "out"))]:
         results.show(kind, result)
         assert "upper bound" in capsys.readouterr().out
+
+
+def test_a_job_captions_with_the_topics_it_was_given_past_an_unreadable_photo(train, work, photos, tmp_path):
+    (photos / "28.jpg").write_text("not a photo")
+    train(epochs=1, name="warm-up")
+    job = {"workdir": str(work), "extract": {}, "topics": {"source": "truth"}, "model": SIZES, "train": {"epochs": 1}}
+    (tmp_path / "job.yaml").write_text(
+        yaml.safe_dump(job | {"caption": {"split": "val", "output": str(tmp_path / "out")}})
+    )
+    run = ray_caption.run(tmp_path / "job.yaml")["caption"]
+    assert (run.succeeded, run.failures) == (4, {"corrupt": 1})
 
 
 def test_a_users_own_topics_serve_training_and_captioning(train, work, photos, tmp_path, caplog):
