@@ -10,6 +10,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -22,12 +23,13 @@ from ray_caption.distributed.heap import keep_freed_memory
 from ray_caption.learning.batches import encode_caption, make_batch, summed_loss
 from ray_caption.learning.step import Learner
 from ray_caption.models.captioning_model import CaptioningModel
-from ray_caption.models.devices import autocast
+from ray_caption.models.devices import autocast, half_type, type_name
 from ray_caption.settings import ModelSettings, TrainSettings
 from ray_caption.stages.training_task import make_task
 from ray_caption.stages.workdir import WorkDir
 from ray_caption.storage import files
 
+CAPTIONS_AN_IMAGE = 5
 SETTINGS, CPU = TrainSettings(), torch.device("cpu")
 
 
@@ -63,6 +65,14 @@ def step_rate(workdir: str, loop: str, precision: str, steps: int) -> float:
             optimizer.step()
         clock.add(sum(map(len, batch[2])))
     return clock.rate()
+
+
+def apart_rate(workdir: str, processes: int) -> float:
+    """Images a second of single-threaded processes that share nothing: the most that workers could reach."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    arguments = (f"{__spec__.name}:step_rate", workdir, "ours", type_name(half_type(CPU)), 40)
+    with ThreadPoolExecutor() as pool:
+        return sum(pool.map(lambda _: in_fresh_process(*arguments), range(processes))) / CAPTIONS_AN_IMAGE
 
 
 def job_rate(workdir: str, workers: int, batch_size: int, seconds: float) -> float:
@@ -102,9 +112,10 @@ def main() -> None:
         f"{n} x {each} images": contender("job_rate", n, n * each, 20)
         for n, each in [(1, size), (2, size), (2, size // 2)]
     }
-    figures, (one, *others) = take_turns(teams, options.rounds, "images/s"), teams
-    for two in others:
-        print_ratio(figures, two, one)
+    apart = {f"{n} apart": contender("apart_rate", n) for n in (2, 1)}
+    figures, (one, *others) = take_turns(teams | apart, options.rounds, "images/s"), teams
+    for pair in [*((two, one) for two in others), apart]:
+        print_ratio(figures, *pair)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ extract:
   backbone: timm/resnet50.a1_in1k
 
 train:
-  epochs: 3
+  epochs: 2
   batch_size: 16
   optimizer: adam
   learning_rate: 2e-3

@@ -21,7 +21,7 @@ train:
   name: attfcn
   optimizer: rmsprop
   learning_rate: 1e-3
-  epochs: 6
+  epochs: 5
 
 caption:
   split: test

@@ -18,8 +18,6 @@ from ray_caption.progress import log
 GridEncoder = Callable[[NDArray[np.uint8]], Tensor]
 """From (B, H, W, 3) to float16 grids (B, k, channels) on the device, rounded as the stored ones are."""
 
-_CPU_PIXELS_AT_ONCE = 4 * 224 * 224  # More falls out of a core's cache, and is slower.
-
 
 def grid_encoder(source: BackboneFiles, engine: Engine, calibration: bytes | None = None) -> GridEncoder:
     """The fastest way that works here."""
@@ -27,14 +25,10 @@ def grid_encoder(source: BackboneFiles, engine: Engine, calibration: bytes | Non
     on_cpu = device.type == "cpu"
     dtype = torch.float32 if on_cpu else float_type(engine.precision, device)
 
-    def in_chunks(encode: GridEncoder) -> GridEncoder:
-        step = max(1, _CPU_PIXELS_AT_ONCE // size**2)
-        return lambda pixels: torch.cat([encode(pixels[at : at + step]) for at in range(0, len(pixels), step)])
-
     if on_cpu or engine.compile:
         try:
             if on_cpu:
-                fast = in_chunks(compile_backbone(source, engine.precision, engine.threads, calibration))
+                fast = compile_backbone(source, engine.precision, engine.threads, calibration)
             else:
                 fast = torch_encoder(source, device, dtype, compiled=True)
             fast(np.zeros((2, size, size, 3), np.uint8))  # Compilers put off much until the first call.
@@ -44,8 +38,7 @@ def grid_encoder(source: BackboneFiles, engine: Engine, calibration: bytes | Non
         except Exception as error:  # Compilers raise anything.
             name, cause = "OpenVINO" if on_cpu else "torch.compile", " ".join(str(error).split())[:200]
             log.warning("%s failed, so the backbone runs in plain PyTorch, in %s: %s", name, type_name(dtype), cause)
-    plain = torch_encoder(source, device, dtype)
-    return in_chunks(plain) if on_cpu else plain
+    return torch_encoder(source, device, dtype)
 
 
 def torch_encoder(

@@ -19,7 +19,8 @@ from ray_caption.models.backbone_files import BackboneFiles
 from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
 
-_GRAPH_VERSION = 1  # Raise it when `Backbone` or `quantise` computes something else.
+_PIXELS_AT_ONCE, _MOST_IMAGES_AT_ONCE = 2 * 224 * 224, 32
+_GRAPH_VERSION = 2  # Raise it when `Backbone` or `quantise` computes something else.
 
 
 def compile_backbone(
@@ -44,8 +45,13 @@ def compile_backbone(
         compiled = core.compile_model(_convert(source, calibration), "CPU", options)
         with suppress(OSError):  # A read-only home only costs time.
             files.write_bytes(str(cached.absolute()), compiled.export_model().getvalue())
-    request = compiled.create_infer_request()
-    return lambda pixels: torch.from_numpy(request.infer([pixels], share_outputs=True)[0]).half()
+    request, step = compiled.create_infer_request(), compiled.input().shape[0]
+
+    def encode(pixels: NDArray[np.uint8]) -> Tensor:
+        whole = np.resize(pixels, (step, *pixels.shape[1:]))
+        return torch.from_numpy(request.infer([whole], share_outputs=True)[0][: len(pixels)]).half()
+
+    return lambda pixels: torch.cat([encode(pixels[at : at + step]) for at in range(0, len(pixels), step)])
 
 
 def import_openvino() -> Any:
@@ -64,10 +70,12 @@ def _convert(source: BackboneFiles, calibration: bytes | None) -> Any:
     network: nn.Module = Backbone(source)
     if calibration:
         network = quantise(network, calibration, _largest_weight())
-    shape = [source.spec.preprocessing.size] * 2 + [3]
+    # A fixed shape compiles to faster code than a free one.
+    size = source.spec.preprocessing.size
+    shape = [max(1, min(_PIXELS_AT_ONCE // size**2, _MOST_IMAGES_AT_ONCE)), size, size, 3]
     with warnings.catch_warnings(action="ignore"):
-        example = torch.zeros(2, *shape, dtype=torch.uint8)
-        return import_openvino().convert_model(network, example_input=example, input=[-1, *shape])
+        example = torch.zeros(shape, dtype=torch.uint8)
+        return import_openvino().convert_model(network, example_input=example, input=shape)
 
 
 def _cache_folder() -> Path:
