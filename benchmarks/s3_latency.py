@@ -4,7 +4,6 @@ python -m benchmarks.s3_latency
 """
 
 import argparse
-import functools
 import os
 import tempfile
 import time
@@ -19,7 +18,7 @@ from ray_caption.storage import s3
 from tests.support.proxy import proxy
 from tests.support.s3_server import S3Server, aws_environment, free_port
 
-ONE_AT_A_TIME = {"workers": 1, "reads_in_flight": 1, "limit": 500, "batch_size": 25}
+RUNS = {"default": {}, "one read at a time": {"workers": 1, "reads_in_flight": 1}}
 
 
 def upload(number: int) -> None:
@@ -29,7 +28,7 @@ def upload(number: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--objects", type=int, default=5000)
-    objects = parser.parse_args().objects
+    objects, rates = parser.parse_args().objects, []
     with (
         tempfile.TemporaryDirectory() as scratch,
         S3Server(Path(scratch), free_port()) as server,
@@ -43,14 +42,15 @@ def main() -> None:
         with ThreadPoolExecutor(32) as pool:
             list(pool.map(upload, range(objects)))
         connect()
-        caption = functools.partial(ray_caption.caption, "s3://bucket/photos", model=model, max_words=8)
-        # Leaving the start-up out of the slow run alone can only lower the ratio.
-        slow = caption("s3://bucket/slow", **ONE_AT_A_TIME).images_per_second
-        started = time.monotonic()
-        assert caption("s3://bucket/fast").succeeded == objects
-        fast = objects / (time.monotonic() - started)
-    print(f"One read at a time: {slow:.1f} images/s in steady state")
-    print(f"Default: {fast:.1f} images/s from the listing to the last commit, {fast / slow:.1f} times as many")
+        for number, (label, settings) in enumerate(RUNS.items()):
+            started = time.monotonic()
+            run = ray_caption.caption(
+                "s3://bucket/photos", f"s3://bucket/{number}", model=model, max_words=8, **settings
+            )
+            rates.append(run.succeeded / (time.monotonic() - started))
+            assert run.succeeded == objects
+            print(f"{label}: {rates[-1]:.1f} images/s, from the listing to the last commit", flush=True)
+    print(f"Ratio: {rates[0] / rates[1]:.1f}")
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ def main() -> None:
 
     size = SETTINGS.batch_size
     teams = {
-        f"{n} x {each} images": contender("job_rate", n, n * each, 20)
+        f"{n} x {each} images": contender("job_rate", n, n * each, 60)
         for n, each in [(1, size), (2, size), (2, size // 2)]
     }
     apart = {f"{n} apart": contender("apart_rate", n) for n in (2, 1)}

@@ -9,7 +9,7 @@ extract:
   backbone: timm/resnet50.a1_in1k
 
 train:
-  epochs: 2
+  epochs: 3
   batch_size: 16
   optimizer: adam
   learning_rate: 2e-3

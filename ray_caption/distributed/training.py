@@ -92,7 +92,8 @@ def read_with_ray_data(stores: Sequence[Store], cpus: float) -> Iterator[NDArray
         def read(windows: pa.Table) -> Iterator[pa.Table]:
             for window in windows["item"].to_pylist():
                 values = group[window].read()
-                data = pa.array([values.tobytes()], pa.large_binary())
+                buffers = [None, pa.py_buffer(np.array([0, values.nbytes], np.int64)), pa.py_buffer(values)]
+                data = pa.Array.from_buffers(pa.large_binary(), 1, buffers)  # No copy: a window is 100 MB.
                 yield pa.table({"data": data, "type": [values.dtype.str], "shape": [values.shape]})
 
         dataset = ray.data.from_items(list(range(len(group))), override_num_blocks=len(group))
