@@ -81,6 +81,7 @@ def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, Non
             _ModelActor,
             fn_constructor_args=(work.model_class, engine, arguments, size),
             batch_format="pyarrow",
+            batch_size=block_rows if pool.gpus_each else None,  # The blocks have this size; with GPUs, Ray insists.
             num_cpus=pool.cpus_each,
             num_gpus=pool.gpus_each,
             compute=ray.data.ActorPoolStrategy(size=pool.workers),

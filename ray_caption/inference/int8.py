@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
-FULL_WEIGHT, SAFE_WEIGHT = 127, 63
-"""Without VNNI, x86 adds pairs of products in 16 bits, which full 8-bit weights would overflow."""
+FULL_WEIGHT, SAFE_WEIGHT = 127, 95
+"""Without VNNI, x86 adds pairs of products in 16 bits. At 95 they seldom overflow, which costs less than 7 bits do."""
 _LEAST_CHANNELS = 16  # A layer on the pixels gains little, and loses much.
 
 

@@ -54,7 +54,7 @@ def test_float32_equals_pytorch(source, images, caplog):
     assert not caplog.records
 
 
-@pytest.mark.parametrize("largest_weight", [63, 127])
+@pytest.mark.parametrize("largest_weight", [95, 127])
 def test_int8_stays_near_on_images_it_was_not_calibrated_on(source, largest_weight, monkeypatch):
     largest_weight = min(largest_weight, openvino_backbone._largest_weight())
     monkeypatch.setattr(openvino_backbone, "_largest_weight", lambda: largest_weight)
