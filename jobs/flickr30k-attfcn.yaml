@@ -1,4 +1,4 @@
-# ATT-FCN on Flickr30k with the paper's settings (You et al., CVPR 2016). It takes GPUs; this file has not been run whole.
+# ATT-FCN on Flickr30k with the paper's settings (You et al., CVPR 2016). It takes GPUs; this file has not been run.
 # The paper's scores are an ensemble's: train five with other train.name and train.seed, and list them in caption.model.
 workdir: work/flickr30k-attfcn
 

@@ -1,4 +1,4 @@
-# simNet on Flickr30k with the paper's settings (Liu et al., EMNLP 2018). It takes GPUs; this file has not been run whole.
+# simNet on Flickr30k with the paper's settings (Liu et al., EMNLP 2018). It takes GPUs; this file has not been run.
 workdir: work/flickr30k-simnet
 
 prepare:
