@@ -8,10 +8,19 @@ prepare:
 extract:
   backbone: timm/resnet50.a1_in1k
 
+model:
+  dropout: 0.3
+  shared_scorer: true
+  gate_temperature: 1
+  visual_attention_size: 49
+  topic_attention_size: 64
+  topics: 5
+
 train:
   epochs: 3
   batch_size: 16
   optimizer: adam
   learning_rate: 2e-3
+  gate_warm_up: 0
   seed: 0
   workers: 1

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ray_caption.stages.status import status
     from ray_caption.stages.topics import topics
     from ray_caption.stages.train import train
+    from ray_caption.stages.tune import tune
 
 __all__ = [
     "InputError",
@@ -34,6 +35,7 @@ __all__ = [
     "status",
     "topics",
     "train",
+    "tune",
 ]
 
 

@@ -22,6 +22,7 @@ def _as_list(value: Any) -> Any:
 
 Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Locations = Annotated[list[Location], BeforeValidator(_as_list)]
+RunName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Split = Literal["train", "val", "test"]
 TopicSource = Literal["fcn", "rk", "knn", "truth", "file"]
@@ -78,7 +79,11 @@ class BatchSettings(Section):
 
 class ExtractSettings(BatchSettings):
     backbone: Location | None = None
-    """A timm model on the Hugging Face hub, or a folder like one. Default: the last one used here, else ResNet-50."""
+    """A timm model, DINOv2 or ViT: a hub name or a folder. Default: the last one used here, else ResNet-50."""
+    size: Annotated[int, Field(ge=16, le=2048)] | None = None
+    """The side, in pixels, that photos are squashed to. Default: the backbone's own."""
+    grid: PositiveInt | None = None
+    """Average the backbone's grid down to this many cells a side. Default: as it comes."""
     model: Location | None = None
     """A model whose backbone is used, and whose topics are written in the same pass."""
     precision: FloatPrecision = "auto"
@@ -137,6 +142,8 @@ class ModelSettings(Section):
     """simnet: the gate scores with topic attention's weights."""
     gate_size: PositiveInt = 64
     """simnet: the width of a scorer that is not shared."""
+    gate_temperature: PositiveFloat = 1.0
+    """simnet: divides the gate's score. Above 1 the gate stays nearer to 0.5."""
     visual_attention_size: PositiveInt = 49
     """simnet: the width of input and of output attention."""
     topic_attention_size: PositiveInt = 64
@@ -158,16 +165,20 @@ class ModelSettings(Section):
 
 
 class TrainSettings(Section):
-    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] = "default"
+    name: RunName = "default"
     """The run's folder in `WORKDIR/runs/`."""
     workers: PositiveInt | None = None
     """Data-parallel workers. Default: one a GPU, else one a core, while each gets 8 images a step."""
     topic_set: Annotated[str, Field(pattern=r"^\w+$")] | None = None
     """The fingerprint of the topics to train on, as `status` shows it. Default: the last ones made."""
+    start_from: Location | None = None
+    """A model folder or a bundled name. Its decoder and `model` settings are the start, and its vocabulary grows."""
     word_vectors: Location | None = None
     """A GloVe or word2vec text file that the embeddings start from."""
-    epochs: PositiveInt = 8
-    """On frozen features; also the length of the one-cycle schedule."""
+    max_images: PositiveInt | None = None
+    """Train on only this many of the training images, for a quick look or a cheap search."""
+    epochs: Annotated[int, Field(ge=0)] = 8
+    """On frozen features; also the length of the one-cycle schedule. With `start_from`, 0 skips to a later phase."""
     patience: PositiveInt = 3
     """Stop after this many epochs without a better validation CIDEr."""
     batch_size: PositiveInt = 16
@@ -182,6 +193,8 @@ class TrainSettings(Section):
     """`adam` or `rmsprop`."""
     betas: tuple[Share, Share] = (0.9, 0.999)
     """Adam's."""
+    gate_warm_up: Annotated[float, Field(ge=0)] = 0
+    """The epochs over which simNet's gate is let go from 0.5, so that both its sides learn first."""
     fine_tune_epochs: Annotated[int, Field(ge=0)] = 0
     """The most epochs of a second phase, which trains the decoder and the backbone together, from pixels."""
     fine_tune_rate: PositiveFloat = 1e-5
@@ -190,6 +203,12 @@ class TrainSettings(Section):
     """The backbone's layers to train, such as `[layer3, layer4]`. Default: all."""
     visual_attention_first: bool = True
     """False leaves simNet's visual attention out of the first of two phases, as the paper does."""
+    self_critical_epochs: Annotated[int, Field(ge=0)] = 0
+    """The epochs of a last phase, which rewards the decoder's own captions by their CIDEr-D."""
+    self_critical_rate: PositiveFloat = 2e-4
+    """The peak of that phase's one-cycle schedule."""
+    self_critical_samples: Annotated[int, Field(ge=2)] = 5
+    """The captions drawn for each image. Each is compared with the others."""
     label_smoothing: Share = 0.1
     """The probability that the loss spreads over all words."""
     clip_norm: PositiveFloat = 1.0
@@ -200,8 +219,37 @@ class TrainSettings(Section):
     """Of the products; weights stay float32. `auto` is 16 bits on a GPU and on a CPU with bfloat16, else float32."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Seeds the weights, the order of the images and dropout."""
+    checkpoint_minutes: Annotated[float, Field(ge=0)] = 3
+    """Time between checkpoints within an epoch: the most work that a kill loses."""
     overwrite: bool = False
     """Delete the run's checkpoint and model, and start again."""
+
+
+class TuneSettings(Section):
+    name: RunName = "tune"
+    """The search's folder in `WORKDIR/runs/`."""
+    space: dict[str, Any] = {}
+    """For each `model` or `train` setting to search: `choice`, `grid`, `uniform`, `log_uniform` or `integer`."""
+    trials: PositiveInt | None = None
+    """The most trials. Default, unless `hours` is given: 20, or one for each point of the grids."""
+    hours: PositiveFloat | None = None
+    """The most time, over all resumes. Trials that it cuts short are ranked as they stand."""
+    max_images: PositiveInt | None = None
+    """The trials' `train.max_images`. `best.yaml` trains on all images."""
+    grace_epochs: PositiveInt = 1
+    """The epochs before a trial can first be stopped."""
+    reduction: Annotated[int, Field(ge=2)] = 2
+    """At each rung about one trial in this many goes on, for this many times the epochs."""
+    at_once: PositiveInt | None = None
+    """Trials side by side. Default: as many as the cluster has room for."""
+    workers: PositiveInt = 1
+    """Data-parallel workers for each trial."""
+    gpu_share: Annotated[float, Field(gt=0, le=1)] = 1
+    """The part of a GPU that a trial takes: 0.25 runs four on each."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    """Seeds the choice of values."""
+    overwrite: bool = False
+    """Delete the search's trials, and start again."""
 
 
 class DecodingSettings(Section):
@@ -211,6 +259,8 @@ class DecodingSettings(Section):
     """Captions kept alive at each step of the search."""
     max_words: PositiveInt = 20
     """The longest caption."""
+    no_repeats: bool = True
+    """No three words in a row come twice in a caption."""
     alternatives: Annotated[int, Field(ge=0)] = 0
     """Runners-up to store; fewer than `beam_size`."""
 
@@ -257,12 +307,13 @@ class EvaluateSettings(Section):
 
 class Job(Section):
     workdir: Location | None = None
-    """The work folder of `prepare`, `extract`, `topics` and `train`."""
+    """The work folder of `prepare`, `extract`, `topics`, `train` and `tune`."""
     prepare: PrepareSettings = PrepareSettings()
     extract: ExtractSettings = ExtractSettings()
     topics: TopicSettings = TopicSettings()
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
+    tune: TuneSettings = TuneSettings()
     caption: CaptionSettings = CaptionSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
 

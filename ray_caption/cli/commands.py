@@ -149,7 +149,7 @@ def prepare(
 @app.command()
 def extract(
     workdir: WorkDir,
-    backbone: Annotated[str | None, Option(metavar="NAME", help="A timm model on the hub, or a folder.")] = None,
+    backbone: Annotated[str | None, Option(metavar="NAME", help="A timm model or DINOv2: hub name or folder.")] = None,
     model: Annotated[
         str | None, Option("--model", metavar="MODEL", help="Write this model's topics in the same pass.")
     ] = None,
@@ -177,6 +177,7 @@ def topics(workdir: WorkDir, config: Config = None, sets: Sets = None, verbose: 
 def train(
     workdir: WorkDir,
     name: RunName = None,
+    start_from: Annotated[str | None, Option(metavar="MODEL", help="A model folder or a bundled name.")] = None,
     workers: Workers = None,
     precision: Precision = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Delete the run's checkpoint and model first.")] = False,
@@ -185,8 +186,24 @@ def train(
     verbose: Verbose = False,
 ) -> None:
     """Train a captioner, or resume. The best model lands in WORKDIR/runs/RUN/model."""
-    job = _job(["train", "model"], config, sets, name=name, workers=workers, precision=precision, overwrite=overwrite)
+    flags: dict[str, Any] = {"start_from": start_from, "workers": workers, "precision": precision}
+    job = _job(["train", "model"], config, sets, name=name, overwrite=overwrite, **flags)
     results.show("train", ray_caption.train(workdir, model=job.model.given(), **job.train.given()))
+
+
+@app.command()
+def tune(
+    workdir: WorkDir,
+    config: Annotated[str, Option(metavar="FILE", help="A job file with a tune section.")],
+    name: Annotated[str | None, Option(metavar="RUN", help="Its folder in WORKDIR/runs. Default: tune.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Delete the search's trials first.")] = False,
+    sets: Sets = None,
+    verbose: Verbose = False,
+) -> None:
+    """Search for the best settings, or resume. Leaves a table, a plot, best.yaml and the best model."""
+    job = _job(["tune", "train", "model"], config, sets, name=name, overwrite=overwrite)
+    found = ray_caption.tune(workdir, model=job.model.given(), train=job.train.given(), **job.tune.given())
+    results.show("tune", found)
 
 
 @app.command()

@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from ray_caption.stages.prepare import CorpusSummary
     from ray_caption.stages.topics import TopicSummary
     from ray_caption.stages.train import TrainingSummary
+    from ray_caption.stages.tune import SearchSummary
+
+_TRIALS_SHOWN = 10
 
 
 def printable(text: str) -> str:
@@ -82,6 +85,20 @@ def _training(summary: "TrainingSummary") -> Iterator[str]:
     yield f"Best epoch {summary.best_epoch} of {summary.epochs}, {score}: {summary.model}"
 
 
+def _search(summary: "SearchSummary") -> Iterator[str]:
+    names = [name for name in summary.trials[0] if name != "error"]
+    lines = [[name.rpartition(".")[2] for name in names]]
+    lines += [["" if row[name] is None else str(row[name]) for name in names] for row in summary.trials[:_TRIALS_SHOWN]]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
+    spent = (
+        f"{counted(len(summary.trials), 'trial')} and {counted(sum(row['epochs'] for row in summary.trials), 'epoch')}"
+    )
+    yield f"Best of {spent}, {_cider(summary.validation_cider)}{upper_bound_note(summary.upper_bound)}: {summary.model}"
+    yield f"To train with its settings: ray-caption run {summary.job_file}"
+
+
 def _scores(scores: dict[str, float]) -> Iterator[str]:
     return (f"{name:8} {value:.4f}" for name, value in scores.items())
 
@@ -114,12 +131,16 @@ def _status(status: dict[str, Any]) -> Iterator[str]:
         epochs = f"epoch {run['epochs']}/{run['planned_epochs']}"
         score = _cider(run["validation_cider"]) + upper_bound_note(run["upper_bound"])
         yield f"Run {name}: {run['state']}, {epochs}, {score}"
+    for name, search in status["searches"].items():
+        trials = ", ".join(f"{count} {state}" for state, count in search["trials"].items()) or "no"
+        yield f"Search {name}: {search['state']}, {trials} trials, {_cider(search['validation_cider'])}"
 
 
 _LAYOUTS: dict[str, Callable[[Any], Iterator[str]]] = {
     "prepare": _corpus,
     "topics": _topics,
     "train": _training,
+    "tune": _search,
     "evaluate": _scores,
     "analyse": _analysis,
     "status": _status,

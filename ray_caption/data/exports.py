@@ -46,17 +46,17 @@ def _csv_cell(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
 
 
-def _csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:
+def csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(map(_csv_cell, row) for row in rows)
     return text.getvalue().encode()
 
 
 def _write_csv(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> int:
-    file.write(_csv_lines([schema.names]))
+    file.write(csv_lines([schema.names]))
     rows = 0
     for part in parts:
-        file.write(_csv_lines(row.values() for row in part.to_pylist()))
+        file.write(csv_lines(row.values() for row in part.to_pylist()))
         rows += len(part)
     return rows
 

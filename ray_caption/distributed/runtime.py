@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -27,6 +28,7 @@ _LOST = (
     exceptions.LocalRayletDiedError,
     exceptions.OutOfMemoryError,
 )
+_PEER_GONE = re.compile("(closed|reset) by peer|ncclRemoteError")
 
 
 def connect() -> None:
@@ -68,7 +70,7 @@ def _chatter_to(path: str) -> Iterator[None]:
     handler = logging.FileHandler(path)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     handler.setLevel(logging.INFO)
-    loggers = [logging.getLogger(name) for name in ("ray", "ray.data", "ray.train")]
+    loggers = [logging.getLogger(name) for name in ("ray", "ray.data", "ray.train", "ray.tune")]
     before = [(logger.handlers, logger.propagate) for logger in loggers]
     for logger in loggers:
         logger.handlers, logger.propagate = [handler], False
@@ -109,13 +111,20 @@ def quiet_context(dataset: ray.data.Dataset) -> ray.data.DataContext:
     return context
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(20):
-        if error is None:
-            return
+def _causes(error: BaseException | None, depth: int = 20) -> Iterator[BaseException]:
+    """Outermost first. When one training worker dies, the others fail too, so all of them are looked at."""
+    if error is not None and depth:
         yield error
-        workers = list(getattr(error, "worker_failures", {}).values())
-        error = workers[0] if workers else getattr(error, "cause", None) or error.__cause__
+        workers = getattr(error, "worker_failures", {}).values()
+        for cause in workers or [
+            getattr(error, "cause", None) or getattr(error, "health_check_failure", None) or error.__cause__
+        ]:
+            yield from _causes(cause, depth - 1)
+
+
+def _is_loss(error: BaseException) -> bool:
+    """gloo tells of a vanished peer with a plain RuntimeError."""
+    return isinstance(error, _LOST) or (isinstance(error, RuntimeError) and bool(_PEER_GONE.search(str(error))))
 
 
 @contextmanager
@@ -132,7 +141,7 @@ def plain_errors() -> Iterator[None]:
         if ours := [cause for cause in causes if isinstance(cause, RayCaptionError | OSError)]:
             raise ours[-1] from error
         last_line = (str(causes[-1]).strip().splitlines() or [""])[-1]
-        if any(isinstance(cause, _LOST) for cause in causes):
+        if any(map(_is_loss, causes)):
             raise TemporaryError(
                 f"A Ray worker or node was lost ({type(causes[-1]).__name__}); a rerun resumes."
             ) from error

@@ -1,12 +1,14 @@
 """Fitting work to a cluster. If workers left no room for the tasks that feed them, both would hang."""
 
 import math
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ray_caption.errors import InputError, TemporaryError
 from ray_caption.progress import counted
+from ray_caption.settings import TuneSettings
 
 # Feeders reserve next to nothing, and workers a little less than their cores. Then neither can crowd the other out,
 # not even on the last node of a cluster that has shrunk.
@@ -55,6 +57,24 @@ def size_training(nodes: Sequence[Node], batch_size: int, workers: int | None) -
     if workers > batch_size:
         raise InputError(f"{workers} workers cannot share a step of {counted(batch_size, 'image')}. Use fewer workers.")
     return _pool(nodes, workers)
+
+
+def size_search(nodes: Sequence[Node], settings: TuneSettings, trials: float) -> Pool:
+    """The workers of all the trials that run side by side."""
+    gpus, each = sum(int(node.gpus) for node in nodes), settings.workers
+    if 0 < gpus < each:
+        raise InputError(f"A trial's {each} workers need a GPU each, and the cluster has {gpus}. Lower tune.workers.")
+    room = gpus * int(1 / settings.gpu_share) or _default_workers(nodes, sys.maxsize)
+    pool = _pool(nodes, each * max(1, int(min(settings.at_once or room // each, trials))))
+    return replace(pool, gpus_each=_round_down(settings.gpu_share)) if gpus else pool
+
+
+def refit(pool: Pool, nodes: Sequence[Node]) -> Pool:
+    """A training pool for what is left after a loss. With nothing left of its kind, it stays as it is, and waits."""
+    gpus, cpus = sum(int(node.gpus) for node in nodes), sum(node.cpus for node in nodes)
+    if cpus < 1 or bool(gpus) != bool(pool.gpus_each):
+        return pool
+    return _pool(nodes, min(pool.workers, gpus or int(cpus)))
 
 
 def _default_workers(nodes: Sequence[Node], images: int) -> int:

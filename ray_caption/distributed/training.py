@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,9 +21,10 @@ from ray_caption.distributed import cluster
 from ray_caption.distributed.heap import keep_freed_memory
 from ray_caption.distributed.relay import relay
 from ray_caption.distributed.runtime import plain_errors, quiet_context
-from ray_caption.distributed.sizing import Pool, size_training
+from ray_caption.distributed.sizing import Pool, refit, size_training
+from ray_caption.errors import TemporaryError
 from ray_caption.learning.grid_store import Store
-from ray_caption.learning.history import TrainingRun
+from ray_caption.learning.history import CHECKPOINT_FILE, TrainingRun
 from ray_caption.learning.loop import Reporter, train_model
 from ray_caption.learning.task import TrainingTask
 from ray_caption.progress import counted, log
@@ -31,38 +32,53 @@ from ray_caption.storage import files
 
 _BYTES_AHEAD = 400 * 2**20
 _MOST_WINDOWS_AHEAD = 16
+_LOSSES_WITHOUT_PROGRESS = 3
 
 
 def train_on_cluster(
     task: TrainingTask, on_step: Callable[[int, int], None], on_epoch: Callable[[TrainingRun], None]
 ) -> None:
+    """When a worker or a node is lost, what is left of the cluster goes on from the last checkpoint."""
     settings = task.run.train
     pool = size_training(cluster.nodes(), min(settings.batch_size, len(task.training)), settings.workers)
-    shared_task = ray.put(task)
 
     def announce(precision: str) -> None:
         log.info("Training on %s with %s", pool.describe(precision), counted(len(task.training), "image"))
 
-    with relay(announce, on_step, on_epoch) as (start, step, epoch):
+    losses = Counter[str | None]()
+    while True:
+        try:
+            return train_on_pool(task, pool, Reporter(announce, on_step, on_epoch))
+        except TemporaryError:
+            checkpoint = files.stat(files.join(task.folder, CHECKPOINT_FILE))
+            losses[place := checkpoint.version if checkpoint else None] += 1
+            if losses[place] > _LOSSES_WITHOUT_PROGRESS:
+                raise
+        log.warning("A training worker was lost. The run goes on from its last checkpoint.")
+        pool = refit(pool, cluster.nodes())
+
+
+def train_on_pool(task: TrainingTask, pool: Pool, report: Reporter) -> None:
+    shared_task = ray.put(task)
+    with relay(*report) as (start, step, epoch):
 
         def work(device: torch.device) -> None:
-            feed = functools.partial(read_with_ray_data, cpus=pool.feeder_cpus)
-            train_model(ray.get(shared_task), feed, device, Reporter(start, step.now_and_then, epoch))
+            train_in_worker(ray.get(shared_task), pool, device, Reporter(start, step.now_and_then, epoch))
 
         run_workers(work, pool, files.join(task.folder, "_ray"))
 
 
+def train_in_worker(task: TrainingTask, pool: Pool, device: torch.device, report: Reporter) -> None:
+    torch.set_num_threads(pool.threads)
+    keep_freed_memory()
+    train_model(task, functools.partial(read_with_ray_data, cpus=pool.feeder_cpus), device, report)
+
+
 def run_workers(work: Callable[[torch.device], None], pool: Pool, scratch: str) -> None:
     """Run a function on each worker of one torch process group."""
-
-    def start() -> None:
-        torch.set_num_threads(pool.threads)
-        keep_freed_memory()
-        work(ray.train.torch.get_device())
-
     resources = {"CPU": pool.cpus_each, "GPU": pool.gpus_each}
     trainer = ray.train.torch.TorchTrainer(
-        start,
+        lambda: work(ray.train.torch.get_device()),
         scaling_config=ray.train.ScalingConfig(
             num_workers=pool.workers,
             use_gpu=pool.device == "cuda",

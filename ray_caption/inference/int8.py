@@ -1,8 +1,8 @@
-"""Running a backbone's convolutions in 8 bits.
+"""Running a backbone's convolutions and linear layers in 8 bits.
 
-A few channels of a ResNet are far larger than the rest, so one scale a tensor would blur the others. Each channel gets
-its own scale, the square root of its peak, and the weights take it back. The shift that rounding the weights leaves
-in each output is then cancelled in the bias.
+A few channels of a layer's input are far larger than the rest, so one scale a tensor would blur the others. Each
+channel gets its own scale, the square root of its peak, and the weights take it back. The shift that rounding the
+weights leaves in each output is then cancelled in the bias.
 """
 
 import copy
@@ -18,10 +18,16 @@ FULL_WEIGHT, SAFE_WEIGHT = 127, 95
 _LEAST_CHANNELS = 16  # A layer on the pixels gains little, and loses much.
 
 
-def _layers(network: nn.Module) -> Iterator[tuple[str, nn.Conv2d]]:
+def _layers(network: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, layer in network.named_modules():
-        if type(layer) is nn.Conv2d and layer.groups == 1 and layer.in_channels >= _LEAST_CHANNELS:
+        is_dense = type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1)
+        if is_dense and layer.weight.shape[1] >= _LEAST_CHANNELS:
             yield name, layer
+
+
+def _along_channels(values: Tensor, layer: nn.Module) -> Tensor:
+    """One value an input channel, shaped to multiply the layer's input or its weights."""
+    return values.view(1, -1, 1, 1) if isinstance(layer, nn.Conv2d) else values
 
 
 @torch.inference_mode()
@@ -30,14 +36,15 @@ def calibrate(backbone: nn.Module, pixels: Tensor) -> bytes:
     watched, seen = copy.deepcopy(backbone), dict[str, list[Tensor]]()
     for name, layer in _layers(watched):
 
-        def note(_: nn.Module, inputs: tuple[Tensor], name: str = name) -> None:
-            ranges = [reduce(inputs[0], (2, 3)) for reduce in (torch.amin, torch.mean, torch.amax)]
+        def note(layer: nn.Module, inputs: tuple[Tensor], name: str = name) -> None:
+            values = inputs[0].movedim(1, -1) if isinstance(layer, nn.Conv2d) else inputs[0]
+            ranges = [reduce(values.flatten(0, -2), 0) for reduce in (torch.amin, torch.mean, torch.amax)]
             seen.setdefault(name, []).append(torch.stack(ranges))
 
         layer.register_forward_pre_hook(note)
     for chunk in pixels.split(4):
         watched(chunk)
-    ranges = {name: torch.cat(chunks, dim=1) for name, chunks in seen.items()}
+    ranges = {name: torch.stack(chunks, dim=1) for name, chunks in seen.items()}
     return safetensors.torch.save(
         {name: torch.stack([low.amin(0), mean.mean(0), high.amax(0)]) for name, (low, mean, high) in ranges.items()}
     )
@@ -57,12 +64,13 @@ def quantise(backbone: nn.Module, calibration: bytes, largest_weight: int) -> nn
         peak = torch.maximum(high, -low)
         peak = peak.clamp_min(peak.max() * 1e-3 + 1e-12)
         step = (peak * peak.max()).sqrt() / most
+        factors = _along_channels(step, traced.get_submodule(readers[0].target))
         others = [user for user in node.users if user not in readers]
         with graph.inserting_before(node.next):
-            scaled = _times(traced, node, 1 / step)
+            scaled = _times(traced, node, 1 / factors)
             rounded = graph.call_function(torch.fake_quantize_per_tensor_affine, (scaled, 1.0, 0, least, most))
             # A shortcut reads the rounded values too, so that no float copy has to be written.
-            restored = _times(traced, rounded, step)
+            restored = _times(traced, rounded, factors)
         for user in others:
             user.replace_input_with(node, restored)
         for reader in readers:
@@ -74,15 +82,15 @@ def quantise(backbone: nn.Module, calibration: bytes, largest_weight: int) -> nn
 
 
 def _times(traced: fx.GraphModule, node: fx.Node, factors: Tensor) -> fx.Node:
-    traced.register_buffer(name := f"factors_of_{node.name}", factors.view(1, -1, 1, 1))
+    traced.register_buffer(name := f"factors_of_{node.name}", factors)
     return traced.graph.call_function(torch.mul, (node, traced.graph.get_attr(name)))
 
 
 def _round_weights(layer: nn.Module, input_step: Tensor, mean_input: Tensor, largest: int) -> None:
-    assert isinstance(layer, nn.Conv2d)
-    weight = (layer.weight * input_step.view(1, -1, 1, 1)).contiguous()
-    rounding = _Rounding(weight.abs().amax(dim=(1, 2, 3)).clamp_min(1e-12) / largest)
-    shift = (weight - rounding(weight)).sum(dim=(2, 3)) @ mean_input
+    assert isinstance(layer, nn.Conv2d | nn.Linear)
+    weight = (layer.weight * _along_channels(input_step, layer)).contiguous()
+    rounding = _Rounding(weight.abs().flatten(1).amax(dim=1).clamp_min(1e-12) / largest)
+    shift = ((weight - rounding(weight)) * _along_channels(mean_input, layer)).flatten(1).sum(dim=1)
     layer.weight = nn.Parameter(weight, requires_grad=False)
     layer.bias = nn.Parameter(shift if layer.bias is None else layer.bias + shift, requires_grad=False)
     parametrize.register_parametrization(layer, "weight", rounding)

@@ -23,6 +23,9 @@ class Batch(NamedTuple):
     words: PackedSequence
     rows: Rows
     targets: Tensor
+    weights: Tensor | None = None
+    """Of each target's loss."""
+    reward: float = 0.0
 
 
 def encode_caption(caption: str, vocabulary: Vocabulary, max_words: int) -> list[int]:
@@ -30,7 +33,13 @@ def encode_caption(caption: str, vocabulary: Vocabulary, max_words: int) -> list
     return [START, *vocabulary.ids(tokenize(caption)), END][: max_words + 2]
 
 
-def make_batch(grids: Tensor, topics: Tensor, captions_by_image: Sequence[Sequence[list[int]]]) -> Batch:
+def make_batch(
+    grids: Tensor,
+    topics: Tensor,
+    captions_by_image: Sequence[Sequence[list[int]]],
+    weights: Sequence[Sequence[float]] = (),
+) -> Batch:
+    """`weights`, if given, has one for each caption."""
     width = max(map(len, captions_by_image))
     placed = [
         (image * width + place, caption)
@@ -41,11 +50,15 @@ def make_batch(grids: Tensor, topics: Tensor, captions_by_image: Sequence[Sequen
     words = pack_sequence([torch.tensor(caption[:-1]) for _, caption in placed])
     targets = pack_sequence([torch.tensor(caption[1:]) for _, caption in placed]).data
     rows = Rows(torch.tensor([slot for slot, _ in placed], device=grids.device), width)
-    return Batch(
-        grids, topics.to(grids.device), words._replace(data=words.data.to(grids.device)), rows, targets.to(grids.device)
-    )
+    by_word = None
+    if weights:
+        by_caption = torch.tensor([weights[slot // width][slot % width] for slot, _ in placed])
+        by_word = torch.cat([by_caption[:size] for size in words.batch_sizes.tolist()]).to(grids.device)
+    words = words._replace(data=words.data.to(grids.device))
+    return Batch(grids, topics.to(grids.device), words, rows, targets.to(grids.device), by_word)
 
 
 def summed_loss(decoder: nn.Module, batch: Batch, label_smoothing: float) -> Tensor:
     logits, penalty = decoder(batch.grids, batch.topics, batch.words, batch.rows)
-    return F.cross_entropy(widen(logits), batch.targets, label_smoothing=label_smoothing, reduction="sum") + penalty
+    losses = F.cross_entropy(widen(logits), batch.targets, label_smoothing=label_smoothing, reduction="none")
+    return (losses if batch.weights is None else losses * batch.weights).sum() + penalty

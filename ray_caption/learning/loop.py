@@ -1,34 +1,41 @@
-"""The training loop. Every worker runs it; the first one also reports and saves."""
+"""The training loop of every phase and every trial. Each worker runs it; the first one also reports and saves."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
-import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ray_caption.errors import RayCaptionError
 from ray_caption.learning import team
-from ray_caption.learning.batches import encode_caption, make_batch
 from ray_caption.learning.checkpoint import restore_checkpoint, save_checkpoint
-from ray_caption.learning.fine_tuning import WithBackbone
+from ray_caption.learning.curves import Curves
 from ray_caption.learning.grid_store import Indices
-from ray_caption.learning.history import CHECKPOINT_FILE, MODEL_FOLDER, RUN_FILE, Epoch, TrainingRun
-from ray_caption.learning.schedule import rate_after, set_rate
-from ray_caption.learning.step import Learner
+from ray_caption.learning.history import (
+    CHECKPOINT_FILE,
+    CURVES_FOLDER,
+    MODEL_FOLDER,
+    RUN_FILE,
+    Epoch,
+    TrainingRun,
+    UnderWay,
+)
+from ray_caption.learning.lessons import imitation, self_criticism
+from ray_caption.learning.networks import build_networks
+from ray_caption.learning.schedule import gate_freedom_after, rate_after, set_rate
+from ray_caption.learning.step import Learner, make_optimizer
 from ray_caption.learning.task import TrainingTask
-from ray_caption.learning.windows import Feed, TimedFeed, Window, ordered_windows, shuffled_windows, stream_batches
-from ray_caption.metrics.scores import cider
-from ray_caption.models.backbone import Backbone
-from ray_caption.models.captioning_model import CaptioningModel
+from ray_caption.learning.validation import validate
+from ray_caption.learning.windows import Feed, TimedFeed, ordered_windows, shuffled_windows, skip, stream_batches
 from ray_caption.models.devices import float_type, type_name
-from ray_caption.settings import DecodingSettings, TrainSettings
 from ray_caption.storage import files
 
 _VALIDATION_BATCH = 50
+_STEPS_BETWEEN_LOOKS = 20  # A look at the loss makes the host wait for the GPU.
 
 
 class Reporter(NamedTuple):
@@ -40,105 +47,125 @@ class Reporter(NamedTuple):
 
 
 def train_model(task: TrainingTask, feed: Feed, device: torch.device, report: Reporter) -> None:
-    """Train from the folder's checkpoint, or from the start, until the run is finished."""
-    settings = task.run.train
-    torch.manual_seed(settings.seed)
-    model, trained = _build(task, device)
-    optimizer = _optimizer(trained, settings)
-    restored = restore_checkpoint(files.join(task.folder, CHECKPOINT_FILE), trained, optimizer)
-    run = task.run.model_copy(update={"epochs": restored.epochs if restored else []})
-    dtype = float_type(settings.precision, device)
-    learn = Learner(trained, optimizer, settings, dtype)
-    if team.rank() == 0:
-        report.on_start(type_name(dtype))
-    captions = [
-        [encode_caption(text, model.vocabulary, settings.max_words) for text in texts] for texts in task.captions
+    """Train from the folder's checkpoint, or from the start, until the run is finished or reaches `task.until`."""
+    worker, settings = _Worker(task, device, report), task.run.train
+    run, rank, workers = worker.run, team.rank(), team.size()
+    plans = [
+        shuffled_windows(task.store, task.training, settings.batch_size, (settings.seed, epoch), rank, workers)
+        for epoch in range(len(run.epochs), min(settings.epochs, task.until or settings.epochs))
     ]
+    steps = sum(map(len, plans[0])) if plans else 0
+    if plans:
+        plans[0] = skip(plans[0], run.under_way.steps_done(steps))
+    validation = ordered_windows(np.array_split(task.validation, workers)[rank], _VALIDATION_BATCH)
 
     # One stream serves all the epochs, so the next window is always on its way.
-    validation = ordered_windows(np.array_split(task.validation, team.size())[team.rank()], _VALIDATION_BATCH)
-    plans = {epoch: _plan_epoch(task, epoch) for epoch in range(len(run.epochs), settings.epochs)}
-    windows, timed = [window for plan in plans.values() for window in plan + validation], TimedFeed(feed)
-    stream = stream_batches(task.store, windows, timed, device)
-
-    for epoch, plan in plans.items():
+    timed = TimedFeed(feed)
+    stream = stream_batches(task.store, [window for plan in plans for window in plan + validation], timed, device)
+    for plan in plans:
         if run.finished:
             break
-        started, steps, timed.seconds = time.monotonic(), sum(map(len, plan)), 0
-        # Seeding each epoch anew makes a resumed run drop out what an unbroken one would have.
-        torch.manual_seed(int(np.random.default_rng((settings.seed, epoch, team.rank())).integers(2**62)))
-        trained.train()
-        totals = torch.zeros(2, device=device)
-        for step, (images, grids) in enumerate(itertools.islice(stream, steps), epoch * steps):
-            set_rate(optimizer, rate_after(step / steps, settings))
-            batch = make_batch(grids, torch.tensor(task.topics[images]), [captions[image] for image in images])
-            totals += learn(batch)
-            if team.rank() == 0:
-                report.on_step(step + 1, settings.epochs * steps)
-        loss, words = team.add_up(totals).tolist()
-        if not np.isfinite(loss):
-            raise RayCaptionError(f"The loss became {loss} in epoch {epoch + 1}. Lower train.learning_rate.")
-        score, validated = _validate(model, trained, task, itertools.islice(stream, sum(map(len, validation))))
-        times = {"seconds": time.monotonic() - started, "waiting_seconds": timed.seconds}
-        run.epochs.append(Epoch(loss=loss / words, cider=score, validated=validated, **times))
-        if team.rank() == 0:
-            _save(task.folder, model, trained, optimizer, run)
-            report.on_epoch(run)
-    if team.rank() == 0:
+        timed.seconds = 0
+        worker.learn_epoch(itertools.islice(stream, sum(map(len, plan))), steps)
+        score, validated = validate(worker.networks, task, itertools.islice(stream, sum(map(len, validation))))
+        worker.end_epoch(score, validated, timed.seconds)
+    if rank == 0:
         run.save(files.join(task.folder, RUN_FILE))
 
 
-def _build(task: TrainingTask, device: torch.device) -> tuple[CaptioningModel, nn.Module]:
-    """The model, and what is trained: its decoder, with the backbone when that is fine-tuned."""
-    model = CaptioningModel(task.description).to(device)
-    if model.extractor and task.extractor:
-        model.extractor.load_state_dict(safetensors.torch.load(task.extractor))
-    if task.initial:
-        own, initial = model.decoder.state_dict(), safetensors.torch.load(task.initial)
-        model.decoder.load_state_dict(own | {k: v for k, v in initial.items() if k in own and own[k].shape == v.shape})
-    if task.backbone is None:
-        return model, model.decoder
-    return model, WithBackbone(Backbone(task.backbone), model.decoder, task.run.train.fine_tune_layers).to(device)
+class _Worker:
+    def __init__(self, task: TrainingTask, device: torch.device, report: Reporter) -> None:
+        settings, criticises = task.run.train, task.run.phase == "self_critical"
+        self._task, self._device, self._report = task, device, report
+        torch.manual_seed(settings.seed)
+        self.networks, dtype = build_networks(task, device), float_type(settings.precision, device)
+        self._learner = Learner(self.networks.trained, make_optimizer(self.networks.trained, settings), settings, dtype)
+        restored = restore_checkpoint(files.join(task.folder, CHECKPOINT_FILE), self._learner) or task.run
+        self.run = task.run.model_copy(update={"epochs": [*restored.epochs], "under_way": restored.under_way})
+        model = self.networks.model
+        self._lessons = self_criticism(task, model, dtype) if criticises else imitation(task, model)
+        self._curves = Curves(files.join(task.folder, CURVES_FOLDER))
+        self._saved = self._looked = time.monotonic()
+        if team.rank() == 0:
+            report.on_start(type_name(dtype))
 
+    def learn_epoch(self, batches: Iterable[tuple[Indices, Tensor]], steps: int) -> None:
+        settings, epoch, networks = self.run.train, len(self.run.epochs), self.networks
+        networks.trained.train()
+        totals, recent = torch.zeros(2, device=self._device), list[tuple[Indices, float]]()
+        for step, (images, inputs) in enumerate(batches, self.run.under_way.steps_done(steps)):
+            # Seeding each step anew makes a resumed run draw what an unbroken one would have.
+            torch.manual_seed(int(np.random.default_rng((settings.seed, epoch, step, team.rank())).integers(2**62)))
+            set_rate(self._learner.optimizer, rate := rate_after(epoch + step / steps, settings))
+            networks.model.decoder.gate_freedom = gate_freedom_after(epoch + step / steps, settings)
+            batch = self._lessons(images, inputs if self.run.phase == "fine_tuned" else networks.grids(inputs))
+            totals += self._learner(batch)
+            recent.append((images, batch.reward))
+            if (step + 1) % (_STEPS_BETWEEN_LOOKS if settings.checkpoint_minutes else 1) == 0 or step + 1 == steps:
+                self._look(team.add_up(totals), recent, step + 1, steps, rate)
+                totals, recent = torch.zeros_like(totals), []
+            if team.rank() == 0:
+                self._report.on_step(epoch * steps + step + 1, settings.epochs * steps)
 
-def _optimizer(trained: nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:
-    if settings.optimizer == "rmsprop":
-        return torch.optim.RMSprop(trained.parameters(), foreach=True)
-    return torch.optim.Adam(trained.parameters(), betas=settings.betas, fused=True)
+    def _look(self, totals: Tensor, recent: list[tuple[Indices, float]], done: int, steps: int, rate: float) -> None:
+        """Check the last few steps, note them, and write a checkpoint if one is due."""
+        (loss, words), before, now = totals.tolist(), self.run.under_way, time.monotonic()
+        if not (math.isfinite(loss) and self._learner.weights_are_finite()):
+            self._explain_divergence(np.concatenate([images for images, _ in recent]), done, rate)
+        reward = float(np.mean(team.gather([reward for _, reward in recent])))
+        self.run.under_way = UnderWay(
+            share=done / steps,
+            loss=before.loss + loss,
+            words=before.words + words,
+            reward=before.reward + reward * len(recent) / steps,
+            seconds=before.seconds + now - self._looked,
+        )
+        self._looked = now
+        if team.rank() == 0:
+            measure = {"train/reward": reward} if self.run.phase == "self_critical" else {"train/loss": loss / words}
+            self._curves.add(self._images_seen(), {**measure, "train/learning_rate": rate})
+            if done < steps and now - self._saved >= 60 * self.run.train.checkpoint_minutes:
+                self._save()
 
+    def end_epoch(self, score: float | None, validated: int, waiting_seconds: float) -> None:
+        run, whole, now = self.run, self.run.under_way, time.monotonic()
+        epoch = Epoch(
+            loss=whole.loss / whole.words,
+            reward=whole.reward if run.phase == "self_critical" else None,
+            cider=score,
+            validated=validated,
+            seconds=whole.seconds + now - self._looked,
+            waiting_seconds=waiting_seconds,
+        )
+        run.epochs.append(epoch)
+        run.under_way, self._looked = UnderWay(), now
+        if team.rank() == 0:
+            self._curves.add(self._images_seen(), {"validation/CIDEr": score})
+            # The checkpoint marks the epoch as done, so it is written after the model.
+            if run.best_epoch == len(run.epochs):
+                self.networks.to_stored(score).save(files.join(self._task.folder, MODEL_FOLDER))
+            self._save()
+            self._report.on_epoch(run)
 
-def _plan_epoch(task: TrainingTask, epoch: int) -> list[Window]:
-    settings = task.run.train
-    seed = (settings.seed, epoch)
-    return shuffled_windows(task.store, task.training, settings.batch_size, seed, team.rank(), team.size())
+    def _images_seen(self) -> int:
+        return round((len(self.run.epochs) + self.run.under_way.share) * len(self._task.training))
 
+    def _save(self) -> None:
+        save_checkpoint(files.join(self._task.folder, CHECKPOINT_FILE), self._learner, self.run)
+        self.run.save(files.join(self._task.folder, RUN_FILE))
+        self._curves.flush()
+        self._saved = time.monotonic()
 
-@torch.inference_mode()
-def _validate(
-    model: CaptioningModel, trained: nn.Module, task: TrainingTask, batches: Iterable[tuple[Indices, Tensor]]
-) -> tuple[float | None, int]:
-    """CIDEr over every worker's share of the validation images, and their number."""
-    trained.eval()
-    mine: dict[int, str] = {}
-    for images, inputs in batches:
-        grids = trained.backbone(inputs) if isinstance(trained, WithBackbone) else inputs
-        found = model.caption(grids, DecodingSettings(), torch.tensor(task.topics[images], device=grids.device))
-        mine.update(zip(images.tolist(), map(model.vocabulary.text, found.tokens[:, 0].tolist()), strict=True))
-    written = {image: text for share in team.gather(mine) for image, text in share.items()}
-    if not written:
-        return None, 0
-    # One worker's figure is used by all, so that they cannot disagree about when to stop.
-    score = cider(list(written.values()), [task.captions[image] for image in written]) if team.rank() == 0 else None
-    return team.gather(score)[0], len(written)
-
-
-def _save(
-    folder: str, model: CaptioningModel, trained: nn.Module, optimizer: torch.optim.Optimizer, run: TrainingRun
-) -> None:
-    # The checkpoint marks the epoch as done, so it is written after the model.
-    if run.best_epoch == len(run.epochs):
-        score = run.epochs[-1].cider
-        tuned = trained.backbone.network if isinstance(trained, WithBackbone) else None
-        model.to_stored({} if score is None else {"val_CIDEr": score}, tuned).save(files.join(folder, MODEL_FOLDER))
-    save_checkpoint(files.join(folder, CHECKPOINT_FILE), trained, optimizer, run)
-    run.save(files.join(folder, RUN_FILE))
+    def _explain_divergence(self, images: Indices, step: int, rate: float) -> NoReturn:
+        task, run = self._task, self.run
+        finite = np.isfinite(task.store.select(images).read()).reshape(len(images), -1).all(axis=1)
+        if bad := [task.uris[image] for share in team.gather(images[~finite]) for image in share]:
+            cause = f"The grid of {bad[0]} is not finite: extract again with --precision bfloat16."
+        else:
+            setting = {"frozen": "learning", "fine_tuned": "fine_tune", "self_critical": "self_critical"}[run.phase]
+            cause = f"The inputs are sound, so the rate of {rate:.2g} blew the weights up: lower train.{setting}_rate."
+        best = f" The model of epoch {run.best_epoch} is kept in {files.join(task.folder, MODEL_FOLDER)}."
+        raise RayCaptionError(
+            f"The loss became NaN or infinite by step {step} of epoch {len(run.epochs) + 1}. {cause}"
+            + (best if run.epochs else "")
+        )

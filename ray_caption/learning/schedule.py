@@ -1,4 +1,4 @@
-"""The learning rate over a run. It goes by progress alone, so there is no state to restore."""
+"""The learning rate and the gate's warm-up. They go by progress alone, so there is no state to restore."""
 
 import math
 
@@ -21,6 +21,10 @@ def rate_after(epochs: float, settings: TrainSettings) -> float:
     if settings.schedule == "one_cycle":
         return settings.learning_rate * one_cycle(epochs / settings.epochs)
     return settings.learning_rate * (0.5 ** (epochs / settings.half_life) if settings.schedule == "decay" else 1)
+
+
+def gate_freedom_after(epochs: float, settings: TrainSettings) -> float:
+    return epochs / settings.gate_warm_up if epochs < settings.gate_warm_up else 1
 
 
 def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:

@@ -10,14 +10,20 @@ from ray_caption.models.devices import autocast
 from ray_caption.settings import TrainSettings
 
 
+def make_optimizer(trained: nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:
+    if settings.optimizer == "rmsprop":
+        return torch.optim.RMSprop(trained.parameters(), foreach=True)
+    return torch.optim.Adam(trained.parameters(), betas=settings.betas, fused=True)
+
+
 class Learner:
     def __init__(
         self, decoder: nn.Module, optimizer: torch.optim.Optimizer, settings: TrainSettings, dtype: torch.dtype
     ) -> None:
-        self._decoder = team.share_gradients(decoder)
-        self._optimizer, self._settings, self._dtype = optimizer, settings, dtype
+        self.network, self._decoder = decoder, team.share_gradients(decoder)
+        self.optimizer, self._settings, self._dtype = optimizer, settings, dtype
         self._device = next(decoder.parameters()).device
-        self._scaler = torch.amp.GradScaler(self._device.type, enabled=dtype == torch.float16)
+        self.scaler = torch.amp.GradScaler(self._device.type, enabled=dtype == torch.float16)
         if self._device.type == "cpu" and dtype == torch.bfloat16:
             for layer in decoder.modules():
                 if isinstance(layer, nn.Linear):
@@ -28,15 +34,19 @@ class Learner:
         words = torch.full((), float(len(batch.targets)), device=self._device)
         # Workers hold unequal numbers of words, so the mean of their own means would be another loss.
         words_each = team.add_up(words.clone()) / team.size()
-        self._optimizer.zero_grad()
+        self.optimizer.zero_grad()
         with autocast(self._device, self._dtype):
             loss = summed_loss(self._decoder, batch, self._settings.label_smoothing)
-        self._scaler.scale(loss / words_each).backward()
-        self._scaler.unscale_(self._optimizer)
+        self.scaler.scale(loss / words_each).backward()
+        self.scaler.unscale_(self.optimizer)
         nn.utils.clip_grad_norm_(self._decoder.parameters(), self._settings.clip_norm)
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         return torch.stack([loss.detach(), words])
+
+    @torch.no_grad()
+    def weights_are_finite(self) -> bool:
+        return bool(torch.stack([weights.sum() for weights in self.network.parameters()]).isfinite().all())
 
 
 def _use_few_shapes(layer: nn.Linear) -> None:

@@ -15,6 +15,7 @@ class TrainingTask:
     description: ModelDescription
     extractor: bytes | None
     store: Store
+    uris: list[str]
     captions: list[list[str]]
     topics: Indices
     """(images, m) word ids."""
@@ -23,4 +24,6 @@ class TrainingTask:
     initial: bytes | None = None
     """Some of the decoder's first weights."""
     backbone: BackboneFiles | None = None
-    """The backbone to fine-tune. The store then holds pixels."""
+    """The backbone that is or was fine-tuned. The store then holds pixels."""
+    until: int | None = None
+    """Pause after this epoch."""

@@ -4,6 +4,7 @@ A window is a run of batches that is read at once. Row groups are shuffled, then
 enough to a full shuffle, while memory holds only a few windows.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -39,6 +40,12 @@ def shuffled_windows(
     share = np.array_split(order, workers)[rank]
     windows = _as_windows(np.array_split(share, steps))
     return [np.array_split(random.permutation(np.concatenate(window)), len(window)) for window in windows]
+
+
+def skip(windows: list[Window], batches: int) -> list[Window]:
+    """The windows without their first few batches."""
+    starts = itertools.accumulate(map(len, windows), initial=0)
+    return [rest for window, start in zip(windows, starts, strict=False) if (rest := window[max(0, batches - start) :])]
 
 
 def ordered_windows(images: Indices, batch_size: int) -> list[Window]:

@@ -1,11 +1,16 @@
-"""The frozen CNN of Eq. 1."""
+"""The frozen network of Eq. 1: a CNN, as in the paper, or a vision transformer."""
+
+import math
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ray_caption.errors import InputError
 from ray_caption.models.backbone_files import BackboneFiles
+from ray_caption.models.transformers_format import timm_weights
 
 
 class Backbone(nn.Module):
@@ -13,27 +18,65 @@ class Backbone(nn.Module):
     std: Tensor
 
     def __init__(self, source: BackboneFiles) -> None:
-        import timm  # Slow to import, and not needed once a compiled form is cached.
-
         super().__init__()
         spec = source.spec
-        try:
-            self.network = timm.create_model(spec.architecture, pretrained=False, **spec.arguments)
-            self.network.load_state_dict(safetensors.torch.load(source.weights), strict=True)
-        except (RuntimeError, safetensors.SafetensorError) as error:
-            raise InputError(f"The weights of {spec.name} do not fit {spec.architecture}: {error}") from None
+        self.network, self.size = _load_network(source), spec.preprocessing.size
         self.register_buffer("mean", 255 * torch.tensor(spec.preprocessing.mean).view(3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(spec.preprocessing.std).view(3, 1, 1))
         self.requires_grad_(False).eval()
-        self.size = spec.preprocessing.size
-        blank = torch.zeros(1, 3, self.size, self.size)
-        maps = self.network.forward_features(blank)  # type: ignore[operator]
-        if maps.ndim != 4 or getattr(self.network, "output_fmt", "NCHW") != "NCHW":
-            raise InputError("This backbone gives no channels-first feature map. Use a CNN, such as a ResNet.")
+        try:
+            found = self.network.forward_features(torch.zeros(1, 3, self.size, self.size))
+            self._leading_tokens, self._channels_last, self._side = _layout(self.network, found)
+        except (RuntimeError, AssertionError, AttributeError, ValueError) as error:
+            raise InputError(f"The backbone {spec.name} makes no grid of {self.size} pixels: {error}") from None
+        self._pooled_side = spec.grid or self._side
+        if self._pooled_side > self._side:
+            raise InputError(
+                f"{spec.name} makes a grid of {self._side} x {self._side}, which cannot be pooled to {spec.grid}. "
+                "Lower extract.grid, or raise extract.size."
+            )
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """uint8 (B, H, W, 3) to grids (B, k, channels)."""
+        """uint8 (B, H, W, 3) to grids (B, k, channels). A class token, which sums up the photo, joins every cell."""
         # The permuted view is channels-last as it stands: nothing is copied.
         images = (pixels.permute(0, 3, 1, 2).type_as(self.mean) - self.mean) / self.std
-        maps = self.network.forward_features(images)  # type: ignore[operator]
-        return maps.flatten(2).transpose(1, 2)
+        maps = found = self.network.forward_features(images)
+        if self._leading_tokens is not None:
+            maps = found[:, self._leading_tokens :].unflatten(1, (self._side, self._side))
+        if self._channels_last:
+            maps = maps.permute(0, 3, 1, 2)
+        if self._pooled_side < self._side:
+            maps = F.adaptive_avg_pool2d(maps, self._pooled_side)
+        cells = maps.flatten(2).transpose(1, 2)
+        if self._leading_tokens:
+            return torch.cat([cells, found[:, :1].expand(-1, self._pooled_side**2, -1)], dim=2)
+        return cells
+
+
+def _load_network(source: BackboneFiles) -> Any:
+    import timm  # Slow to import, and not needed once a compiled form is cached.
+
+    spec = source.spec
+    try:
+        network: Any = timm.create_model(spec.architecture, pretrained=False, **spec.arguments)
+        weights, places = timm_weights(safetensors.torch.load(source.weights)), getattr(network, "pos_embed", None)
+        if isinstance(places, Tensor) and places.ndim == 3 and "pos_embed" in weights:
+            cells = network.patch_embed.grid_size
+            leading = places.shape[1] - math.prod(cells)
+            weights["pos_embed"] = timm.layers.resample_abs_pos_embed(
+                weights["pos_embed"].float(), cells, num_prefix_tokens=leading, antialias=False
+            )
+        network.load_state_dict(weights, strict=True)
+    except (RuntimeError, TypeError, AssertionError, safetensors.SafetensorError) as error:
+        raise InputError(f"The weights of {spec.name} do not fit {spec.architecture}: {error}") from None
+    return network
+
+
+def _layout(network: nn.Module, found: Tensor) -> tuple[int | None, bool, int]:
+    """The tokens before the cells (None for a map), whether channels come last, and the cells along one side."""
+    if found.ndim == 4:
+        channels_last = found.shape[1] == found.shape[2] != found.shape[3]
+        return None, channels_last or getattr(network, "output_fmt", "") == "NHWC", found.shape[2]
+    _, tokens, _ = found.shape
+    side = math.isqrt(tokens - getattr(network, "num_prefix_tokens", 0))
+    return tokens - side**2, True, side

@@ -10,10 +10,11 @@ from pydantic import BaseModel
 
 from ray_caption.data.images import DecodeOptions
 from ray_caption.errors import InputError
+from ray_caption.models import transformers_format
 from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
 
-_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+_CONFIG, _PREPROCESSOR, _WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
 
 
 class Preprocessing(BaseModel):
@@ -34,10 +35,16 @@ class BackboneSpec(BaseModel):
     architecture: str
     arguments: dict[str, Any]
     preprocessing: Preprocessing
+    grid: int | None = None
+    """The side that the grid is pooled to."""
 
     def identity(self) -> dict[str, Any]:
         """All that decides the grids. The same weights under another name are the same backbone."""
-        return self.model_dump(exclude={"name"})
+        return self.model_dump(exclude={"name"}, exclude_none=True)
+
+    def describe(self) -> str:
+        pooled = f", pooled to {self.grid} x {self.grid}" if self.grid else ""
+        return f"{self.name} ({self.preprocessing.size} px{pooled})"
 
     @property
     def id(self) -> str:
@@ -50,42 +57,72 @@ class BackboneFiles:
     weights: bytes
 
 
-def fetch_backbone(name: str) -> BackboneFiles:
-    """Read a timm model from a folder, or from the Hugging Face hub unless it is in the hub's cache."""
+def fetch_backbone(name: str, size: int | None = None, grid: int | None = None) -> BackboneFiles:
+    """Read a backbone from a folder, or from the Hugging Face hub unless it is in the hub's cache."""
     if files.is_folder(files.resolve(name)):
         name = files.resolve(name)
-        paths = [files.join(name, file) for file in (_CONFIG, _WEIGHTS)]
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        paths = [_from_hub(name, file) for file in (_CONFIG, _WEIGHTS)]
-    else:
-        raise InputError(f"The backbone {name} is neither a folder nor a hub name such as timm/resnet50.a1_in1k.")
     try:
-        config, weights = json.loads(files.read_bytes(paths[0])), files.read_bytes(paths[1])
-        trained_with = config["pretrained_cfg"]
+        config = json.loads(_read(name, _CONFIG))
+        if "pretrained_cfg" in config:
+            architecture, arguments, inputs = config["architecture"], config.get("model_args", {}), _timm_inputs(config)
+            if size not in (None, inputs.size) and config["pretrained_cfg"].get("fixed_input_size"):
+                arguments |= {"img_size": size}
+        elif transformers_format.is_supported(config):
+            inputs = _transformers_inputs(json.loads(_read(name, _PREPROCESSOR)))
+            architecture = transformers_format.ARCHITECTURE
+            arguments = transformers_format.timm_arguments(config) | {"img_size": size or inputs.size}
+        else:
+            raise ValueError
+        weights = _read(name, _WEIGHTS)
         spec = BackboneSpec(
             name=name,
             sha256=hashlib.sha256(weights).hexdigest(),
-            architecture=config["architecture"],
-            arguments=config.get("model_args", {}),
-            preprocessing=Preprocessing(
-                size=trained_with["input_size"][-1],
-                **{key: trained_with[key] for key in ("interpolation", "mean", "std")},
-            ),
+            architecture=architecture,
+            arguments=arguments,
+            preprocessing=inputs.model_copy(update={"size": size or inputs.size}),
+            grid=grid,
         )
-    except (FileNotFoundError, KeyError, TypeError, ValueError):
-        raise InputError(f"{name} is not a timm model: that takes timm's {_CONFIG} and a {_WEIGHTS}.") from None
+    except (FileNotFoundError, AttributeError, KeyError, TypeError, ValueError):
+        raise InputError(
+            f"{name} is not a timm model, nor a DINOv2 or ViT of `transformers`, with a {_CONFIG} and a {_WEIGHTS}."
+        ) from None
     return BackboneFiles(spec, weights)
+
+
+def _timm_inputs(config: dict[str, Any]) -> Preprocessing:
+    trained_with = config["pretrained_cfg"]
+    return Preprocessing(
+        size=trained_with["input_size"][-1], **{key: trained_with[key] for key in ("interpolation", "mean", "std")}
+    )
+
+
+def _transformers_inputs(config: dict[str, Any]) -> Preprocessing:
+    size = config.get("crop_size") or config["size"]
+    return Preprocessing(
+        size=size["height"] if isinstance(size, dict) else size,
+        interpolation=transformers_format.RESAMPLING[config.get("resample", 2)],
+        mean=config["image_mean"],
+        std=config["image_std"],
+    )
 
 
 def fetch_pinned_backbone(spec: BackboneSpec) -> BackboneFiles:
     """The very weights that a model was trained on."""
-    weights = fetch_backbone(spec.name).weights
+    weights = _read(spec.name, _WEIGHTS)
     if hashlib.sha256(weights).hexdigest() != spec.sha256:
         raise InputError(
             f"The backbone {spec.name} has changed since this model was trained on it. "
             f"Restore the weights whose SHA-256 is {spec.sha256}."
         )
     return BackboneFiles(spec, weights)
+
+
+def _read(name: str, file: str) -> bytes:
+    if files.is_folder(files.resolve(name)):
+        return files.read_bytes(files.join(files.resolve(name), file))
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        return files.read_bytes(_from_hub(name, file))
+    raise InputError(f"The backbone {name} is neither a folder nor a hub name such as timm/resnet50.a1_in1k.")
 
 
 def _from_hub(name: str, file: str) -> str:

@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ray_caption.data.vocabulary import END, PAD, SPECIAL_TOKENS, START, Vocabulary
+from ray_caption.data.vocabulary import END, PAD, START
 from ray_caption.models.decoder import Encoded, Searchable
+from ray_caption.models.word_rules import IMPOSSIBLE, forbid_
+from ray_caption.settings import DecodingSettings
 
-# Words that leave a caption hanging. Particles that can close one ("looks on" aside: "sits down") are not here.
-_DANGLING = (
-    "a an the and or but of in on at to with for from by into onto near as than that which while is are "
-    "his its their some through towards toward under over beside against across between atop during"
-)
-_IMPOSSIBLE = float("-inf")
 _GPU_STEPS_BETWEEN_LOOKS = 6  # A look at the scores makes the host wait for the GPU.
 
 
@@ -29,45 +25,32 @@ class Found(NamedTuple):
         return self.log_probability / (self.tokens != PAD).sum(dim=2).clamp_min(1)
 
 
-def cannot_end_on(vocabulary: Vocabulary) -> Tensor:
-    """A mask of the tokens that no caption may end on. START is among them, so none is empty."""
-    dangling = set(_DANGLING.split())
-    # Captions that are nothing but such words, as labels like "A" are, must still be able to end.
-    if dangling.issuperset(vocabulary.words):
-        dangling = set()
-    mask = torch.tensor([token in dangling for token in vocabulary.tokens])
-    mask[START] = True
-    return mask
-
-
 @torch.inference_mode()
-def beam_search(
-    decoder: Searchable[Encoded], encoded: Encoded, no_ending: Tensor, beams: int, max_words: int, keep: int = 1
-) -> Found:
-    """The `keep` likeliest captions of each image. No image's result depends on the others in its batch."""
+def beam_search(decoder: Searchable[Encoded], encoded: Encoded, no_ending: Tensor, decoding: DecodingSettings) -> Found:
+    """The likeliest captions of each image. No image's result depends on the others in its batch."""
+    beams, max_words, keep = decoding.beam_size, decoding.max_words, 1 + decoding.alternatives
     state = decoder.start(encoded, beams)
     images, device = len(state[0]) // beams, no_ending.device
     words = torch.full((images, beams), START, device=device)
     tokens = torch.full((images, beams, max_words + 1), PAD, device=device)
-    scores = torch.full((images, beams), _IMPOSSIBLE, device=device)
+    scores = torch.full((images, beams), IMPOSSIBLE, device=device)
     scores[:, 0] = 0
-    finished = Found(tokens[:, :keep].clone(), torch.full((images, keep), _IMPOSSIBLE, device=device))
+    finished = Found(tokens[:, :keep].clone(), torch.full((images, keep), IMPOSSIBLE, device=device))
     results, places = Found(*map(torch.empty_like, finished)), torch.arange(images, device=device)
 
     for length in range(max_words):
         step = decoder.step(encoded, state, words.flatten())
         candidates = scores[:, :, None] + step.log_probabilities.view(len(places), beams, -1)
-        endings = candidates[:, :, END].masked_fill(no_ending[words], _IMPOSSIBLE)
-        candidates[:, :, : len(SPECIAL_TOKENS)] = _IMPOSSIBLE
-        if length == max_words - 1:
-            candidates.masked_fill_(no_ending, _IMPOSSIBLE)
+        forbid_(candidates, tokens[:, :, :length], no_ending, decoding)
+        endings = candidates[:, :, END].clone()
+        candidates[:, :, END] = IMPOSSIBLE
         scores, chosen = candidates.flatten(1).topk(beams)
 
         # A caption finishes only where its END is among the step's best, as any other word would have to be.
         bar = torch.cat([scores, endings], dim=1).topk(beams).values[:, -1:]
         ended = tokens.clone()
         ended[:, :, length] = END
-        finished = _best(finished, Found(ended, endings.masked_fill(endings < bar, _IMPOSSIBLE)), keep)
+        finished = _best(finished, Found(ended, endings.masked_fill(endings < bar, IMPOSSIBLE)), keep)
 
         parents, words = chosen // len(no_ending), chosen % len(no_ending)
         tokens = tokens.take_along_dim(parents[:, :, None], dim=1)
@@ -87,7 +70,7 @@ def beam_search(
         state = tuple(part.index_select(0, rows.flatten()) for part in step.state)
 
     # Unfinished captions count only for an image with no finished one.
-    unfinished = Found(tokens, scores.masked_fill(finished.log_probability[:, :1].isfinite(), _IMPOSSIBLE))
+    unfinished = Found(tokens, scores.masked_fill(finished.log_probability[:, :1].isfinite(), IMPOSSIBLE))
     results.tokens[places], results.log_probability[places] = _best(finished, unfinished, keep)
     return results._replace(tokens=results.tokens.masked_fill(results.log_probability.isinf()[:, :, None], PAD))
 

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from ray_caption.data.vocabulary import UNKNOWN, Vocabulary
 from ray_caption.errors import InputError
 from ray_caption.models.attfcn import SemanticAttention
-from ray_caption.models.beam_search import Found, beam_search, cannot_end_on
+from ray_caption.models.beam_search import Found, beam_search
 from ray_caption.models.decoder import Searchable
 from ray_caption.models.folder import TUNED, ModelDescription, StoredModel
 from ray_caption.models.simnet import SimNet
 from ray_caption.models.topic_extractor import best_topics, build_extractor
+from ray_caption.models.word_rules import cannot_end_on
 from ray_caption.settings import DecodingSettings
 
 DECODERS: dict[str, Any] = {"simnet": SimNet, "attfcn": SemanticAttention}
@@ -70,5 +71,4 @@ class CaptioningModel(nn.Module):
 
     def search(self, decoder: Searchable[Any], encoded: Any, decoding: DecodingSettings) -> Found:
         """Search this model's vocabulary."""
-        keep = 1 + decoding.alternatives
-        return beam_search(decoder, encoded, self.no_ending, decoding.beam_size, decoding.max_words, keep)
+        return beam_search(decoder, encoded, self.no_ending, decoding)

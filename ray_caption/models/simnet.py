@@ -29,6 +29,9 @@ class Encoded(NamedTuple):
 
 
 class SimNet(nn.Module):
+    gate_freedom = 1.0
+    """While training warms the gate up, this rises from 0, which holds the gate at 0.5."""
+
     def __init__(self, settings: ModelSettings, channels: int, vocabulary_size: int) -> None:
         super().__init__()
         g, e, d = settings.grid_size, settings.embedding_size, settings.hidden_size
@@ -102,7 +105,8 @@ class SimNet(nn.Module):
             scorer = self.own_scorer or self.topic_attention
             assert scorer is not None
             query, score = scorer.query(hidden), scorer.score
-            gate = torch.sigmoid(score(query, self.context_key(context)) - score(query, self.visual_key(visual)))
+            lead = score(query, self.context_key(context)) - score(query, self.visual_key(visual))
+            gate = torch.sigmoid(lead * ((self.gate_freedom if self.training else 1) / self.settings.gate_temperature))
         return gate * context + (1 - gate) * visual, gate
 
     def start(self, encoded: Encoded, width: int) -> State:

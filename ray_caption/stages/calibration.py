@@ -24,12 +24,13 @@ _CHECK_EVERY = 9
 _LEAST_COSINE = 0.97
 
 
-def add_calibration(workdir: WorkDir, task: TrainingTask, training_uris: Sequence[str]) -> None:
+def add_calibration(workdir: WorkDir, task: TrainingTask) -> None:
     """A model that cannot be calibrated is still a model, so nothing here fails the run."""
     own, spec = files.join(task.folder, MODEL_FOLDER, CALIBRATION_FILE), task.description.backbone
     if files.stat(own):
         return
-    sample = sorted(training_uris, key=lambda uri: hash_fraction(files.name(uri), "calibration"))[:_PHOTOS]
+    uris = [task.uris[image] for image in task.training]
+    sample = sorted(uris, key=lambda uri: hash_fraction(files.name(uri), "calibration"))[:_PHOTOS]
     shared = files.join(workdir.path, "_calibrations", f"{fingerprint(spec.id, sample)}.safetensors")
     try:
         if not files.stat(shared):

@@ -52,19 +52,25 @@ def extract(workdir: files.PathLike, **settings: Any) -> Run:
 
 
 def _choose_backbone(folder: WorkDir, settings: ExtractSettings, model: StoredModel | None) -> BackboneFiles:
-    if settings.backbone:
-        backbone = fetch_backbone(settings.backbone)
-        if model and model.description.backbone.identity() != backbone.spec.identity():
-            raise InputError(
-                f"The model {settings.model} reads grids of {model.description.backbone.name}, "
-                f"not of {settings.backbone}. Leave out --backbone."
-            )
-        return backbone
-    if model:
-        return fetch_pinned_backbone(model.description.backbone)
-    if latest := folder.latest("features"):
-        return fetch_pinned_backbone(FeatureSet.load(folder.description_path("features", latest)).backbone)
-    return fetch_backbone(DEFAULT_BACKBONE)
+    usual = model.description.backbone if model else None
+    if not usual and (latest := folder.latest("features")):
+        usual = FeatureSet.load(folder.description_path("features", latest)).backbone
+    if usual and not (settings.backbone or settings.size or settings.grid):
+        return fetch_pinned_backbone(usual)
+    if usual and not settings.backbone:
+        backbone = fetch_backbone(usual.name, settings.size or usual.preprocessing.size, settings.grid or usual.grid)
+    else:
+        backbone = fetch_backbone(settings.backbone or DEFAULT_BACKBONE, settings.size, settings.grid)
+    if model and model.description.backbone.id != backbone.spec.id:
+        raise InputError(
+            f"The model {settings.model} reads grids of {model.description.backbone.describe()}, "
+            f"not of {backbone.spec.describe()}. Leave out --backbone, size and grid."
+        )
+    if settings.size or settings.grid:
+        from ray_caption.models.backbone import Backbone
+
+        Backbone(backbone)  # It refuses a size or a grid that it cannot give, and here that is before Ray starts.
+    return backbone
 
 
 def _describe_topics(folder: WorkDir, features_id: str, model: StoredModel) -> str:

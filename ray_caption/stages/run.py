@@ -6,18 +6,20 @@ from typing import Any
 import ray_caption
 from ray_caption.distributed.scope import ray_scope
 from ray_caption.errors import InputError
-from ray_caption.learning.history import MODEL_FOLDER, RUN_FILE, TrainingRun
+from ray_caption.models.folder import load_model
 from ray_caption.settings import Job
 from ray_caption.stages.job_file import load_job
-from ray_caption.stages.workdir import TopicSet, WorkDir
+from ray_caption.stages.workdir import WorkDir
 from ray_caption.storage import files
+from ray_caption.tuning.space import read_space
 
-_STAGES = ("prepare", "extract", "topics", "train", "caption", "evaluate")
+_STAGES = ("prepare", "extract", "topics", "train", "tune", "caption", "evaluate")
 _REQUIRED = {
     "prepare": ("datasets", "workdir"),
     "extract": ("workdir",),
     "topics": ("workdir",),
     "train": ("workdir",),
+    "tune": ("space", "workdir"),
     "caption": ("input", "output"),
     "evaluate": ("captions", "references"),
 }
@@ -42,24 +44,28 @@ def run(
             if not arguments.get(name):
                 key = name if name == "workdir" else f"{stage}.{name}"
                 raise InputError(f"{job_file} needs the setting {key} to run {stage}.")
+    if "tune" in calls:
+        read_space(job.tune.space)  # A mistake in it must not wait for the stages before.
     results: dict[str, Any] = {}
     with ray_scope():
         for stage, arguments in calls.items():
-            if stage == "caption" and "train" in results and not job.caption.model:
-                arguments = _given_topics(job) | arguments
+            if stage == "caption" and (made := results.get("tune") or results.get("train")) and not job.caption.model:
+                arguments = _own_model(job, made.model) | {
+                    name: value for name, value in arguments.items() if value != []
+                }
             results[stage] = getattr(ray_caption, stage)(**arguments)
             if on_result:
                 on_result(stage, results[stage])
     return results
 
 
-def _given_topics(job: Job) -> dict[str, str]:
-    """A model that the job trained on given topics has no extractor, so it captions with those."""
-    folder = WorkDir(files.resolve(job.workdir or ""))
-    topics_id = TrainingRun.load(files.join(folder.run_folder(job.train.name), RUN_FILE)).topic_set
-    if not TopicSet.load(folder.description_path("topics", topics_id)).extractor.given:
-        return {}
-    return {"topics": job.topics.file if job.topics.file and job.caption.input else folder.topics(topics_id).folder}
+def _own_model(job: Job, model: str) -> dict[str, str]:
+    """The model that the job made. One that was trained on given topics has no extractor, so it captions with those."""
+    described = load_model(model).description
+    if not described.extractor.given:
+        return {"model": model}
+    stored = WorkDir.open(job.workdir or "").topics(described.training["topic_set"]).folder
+    return {"model": model, "topics": job.topics.file if job.topics.file and job.caption.input else stored}
 
 
 def _arguments(job: Job, stage: str) -> dict[str, Any]:
@@ -68,10 +74,10 @@ def _arguments(job: Job, stage: str) -> dict[str, Any]:
     folder = WorkDir(files.resolve(job.workdir)) if job.workdir else None
     if stage == "train":
         implied["model"] = job.model.given()
+    elif stage == "tune":
+        implied |= {"model": job.model.given(), "train": job.train.given()}
     elif stage == "caption":
         implied = {"input": folder.corpus_path} if folder else {}
-        if folder and "train" in job.model_fields_set:
-            implied["model"] = files.join(folder.run_folder(job.train.name), MODEL_FOLDER)
     elif stage == "evaluate":
         implied = {"captions": job.caption.output, "references": job.workdir, "split": job.caption.split}
     return implied | getattr(job, stage).given()

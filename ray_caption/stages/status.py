@@ -6,11 +6,12 @@ from typing import Any
 from ray_caption.batch.runs import last_run
 from ray_caption.data.corpus import SPLITS
 from ray_caption.errors import InputError
-from ray_caption.learning.history import RUN_FILE, TrainingRun
+from ray_caption.learning.history import RUN_FILE, SEARCH_FILE, TrainingRun
 from ray_caption.stages.output import caption_table, is_output, open_output
 from ray_caption.stages.workdir import FeatureSet, TopicSet, WorkDir
 from ray_caption.storage import files, lock
 from ray_caption.storage.tables import PartTable, read_parquet
+from ray_caption.tuning.record import Search
 
 
 def status(path: files.PathLike) -> dict[str, Any]:
@@ -49,12 +50,16 @@ def _table_status(table: PartTable, stale_before: str = "") -> dict[str, Any]:
     }
 
 
+def _state(folder: str, finished: bool) -> str:
+    return "running" if lock.is_held(folder) else "finished" if finished else "stopped"
+
+
 def _workdir_status(folder: WorkDir) -> dict[str, Any]:
     splits = Counter(read_parquet(folder.corpus_path, ["split"])["split"].to_pylist())
-    found: dict[str, Any] = {"features": {}, "topics": {}, "runs": {}}
+    found: dict[str, Any] = {"features": {}, "topics": {}, "runs": {}, "searches": {}}
     for name in files.list_names(files.join(folder.path, "features")):
         if features := FeatureSet.find(folder.description_path("features", name)):
-            found["features"][name] = {"backbone": features.backbone.name, **_table_status(folder.features(name))}
+            found["features"][name] = {"backbone": features.backbone.describe(), **_table_status(folder.features(name))}
     for name in files.list_names(files.join(folder.path, "topics")):
         if topics := TopicSet.find(folder.description_path("topics", name)):
             found["topics"][name] = {
@@ -66,14 +71,17 @@ def _workdir_status(folder: WorkDir) -> dict[str, Any]:
     for name in files.list_names(files.join(folder.path, "runs")):
         if run := TrainingRun.find(files.join(folder.run_folder(name), RUN_FILE)):
             found["runs"][name] = {
-                "state": "running"
-                if lock.is_held(folder.run_folder(name))
-                else "finished"
-                if run.finished
-                else "stopped",
+                "state": _state(folder.run_folder(name), run.finished),
                 "epochs": len(run.epochs),
                 "upper_bound": found["topics"].get(run.topic_set, {}).get("source") == "truth",
                 "planned_epochs": run.train.epochs,
-                "validation_cider": run.epochs[run.best_epoch - 1].cider if run.epochs else None,
+                "validation_cider": run.best_cider,
+            }
+        elif search := Search.find(files.join(folder.run_folder(name), SEARCH_FILE)):
+            found["searches"][name] = {
+                "state": _state(folder.run_folder(name), search.finished),
+                "trials": dict(Counter(trial.state for trial in search.trials)),
+                "epochs": search.epochs,
+                "validation_cider": search.best.score if search.best else None,
             }
     return {"kind": "workdir", "images": {split: splits[split] for split in SPLITS}, **found}

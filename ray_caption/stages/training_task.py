@@ -8,14 +8,18 @@ from ray_caption.data.word_vectors import read_word_vectors
 from ray_caption.errors import InputError
 from ray_caption.learning.history import TrainingRun
 from ray_caption.learning.task import TrainingTask
+from ray_caption.models.backbone_files import BackboneSpec
 from ray_caption.models.captioning_model import topic_ids
-from ray_caption.models.folder import ModelDescription
+from ray_caption.models.folder import ModelDescription, StoredModel, load_model
 from ray_caption.progress import log
-from ray_caption.settings import ModelSettings, TrainSettings
+from ray_caption.settings import ModelSettings, TrainSettings, differences
 from ray_caption.stages.examples import Examples, load_examples
+from ray_caption.stages.run_folder import MAY_CHANGE_FREELY
 from ray_caption.stages.workdir import FeatureSet, TopicSet, WorkDir
 from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
+
+_FREE_OF_WEIGHTS = {"topics", "dropout", "gate_temperature", "attention_penalty", "penalty_p", "penalty_q"}
 
 
 def make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSettings) -> tuple[TrainingTask, Examples]:
@@ -30,15 +34,21 @@ def make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSetti
     words = folder.vocabulary().words
     if not words:
         raise InputError(f"The vocabulary of {folder.path} is empty. Prepare it again with --set min_count=1.")
+    backbone = FeatureSet.load(folder.description_path("features", topic_set.features)).backbone
+    start = load_model(settings.start_from) if settings.start_from else None
+    if start:
+        _check_start(start, settings, backbone, folder)
+        architecture = _architecture_from(start, architecture)
     # Topics share the word embeddings, so each needs an id.
-    vocabulary = Vocabulary(list(dict.fromkeys([*words, *topic_set.words])))
-    training = examples.in_split("train")
+    known = start.description.vocabulary if start else []
+    vocabulary = Vocabulary(list(dict.fromkeys([*known, *words, *topic_set.words])))
+    training = examples.in_split("train")[: settings.max_images]  # The corpus is stored in a random order.
     description = ModelDescription(
         settings=architecture,
-        backbone=FeatureSet.load(folder.description_path("features", topic_set.features)).backbone,
+        backbone=backbone,
         channels=examples.store.shape[1],
         extractor=topic_set.extractor,
-        training={"images": len(training), **settings.model_dump(exclude={"name", "workers", "overwrite"})},
+        training={"images": len(training), **settings.model_dump(exclude=MAY_CHANGE_FREELY), "topic_set": topics_id},
         scores={},
         topic_words=topic_set.words,
         vocabulary=vocabulary.words,
@@ -49,19 +59,42 @@ def make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSetti
             f"model.topics is {architecture.topics}, and {len(topics[0])} an image are stored. "
             f"Run: ray-caption topics {folder.path} --set keep={architecture.topics}"
         )
-    data = fingerprint(examples.fingerprint(), topics_id, words)
+    data = fingerprint(examples.fingerprint(), topics_id, words, *([start.id] if start else []))
     task = TrainingTask(
         run=TrainingRun(data=data, topic_set=topics_id, model=architecture, train=settings),
         folder=folder.run_folder(settings.name),
         description=description,
         extractor=None if given else files.read_bytes(folder.extractor_path(topics_id)),
         store=examples.store,
+        uris=[image.uri for image in examples.images],
         captions=[[] if image.split == "test" else image.captions for image in examples.images],
         topics=np.array([topic_ids(vocabulary, ranked, architecture.topics) for ranked in topics]),
         training=training,
         validation=examples.in_split("val"),
+        initial=start.part("decoder.") if start else None,
     )
     return task, examples
+
+
+def _check_start(start: StoredModel, settings: TrainSettings, backbone: BackboneSpec, folder: WorkDir) -> None:
+    name = settings.start_from
+    if settings.word_vectors:
+        raise InputError(f"{name} brings its own embeddings. Leave out train.word_vectors.")
+    if start.tuned_backbone():
+        raise InputError(f"{name} reads a fine-tuned backbone, not stored grids. Start from its run NAME.frozen.")
+    if start.description.backbone.id != backbone.id:
+        raise InputError(
+            f"The model {name} reads grids of {start.description.backbone.describe()}. "
+            f"First run: ray-caption extract {folder.path} --model {name}"
+        )
+
+
+def _architecture_from(start: StoredModel, asked: ModelSettings) -> ModelSettings:
+    own = start.description.settings
+    free = _FREE_OF_WEIGHTS - ({"topics"} if own.fusion == "concatenate" else set())
+    if changed := differences(own.model_dump(exclude=free), asked.given()):
+        raise InputError(f"The model in train.start_from has {changed}. Leave that setting out.")
+    return own.model_copy(update=asked.given())
 
 
 def stored_topics(folder: WorkDir, topics_id: str, examples: Examples) -> list[list[str]]:

@@ -100,7 +100,7 @@ def test_mistakes_are_refused_before_the_first_phase(train, work):
     with pytest.raises(InputError, match="no layer layer9 .* It has conv1, bn1, layer1"):
         train(pytest.fail, **TWO_PHASES, fine_tune_layers="layer9")
     train(epochs=1)
-    with pytest.raises(InputError, match="without fine-tuning"):
+    with pytest.raises(InputError, match="ends with training under other settings"):
         train(pytest.fail, **TWO_PHASES)
     assert len(TrainingRun.load(str(work / "runs/default/run.json")).epochs) == 1
 

@@ -5,11 +5,16 @@ import pytest
 import torch
 
 from ray_caption.data.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
-from ray_caption.models.beam_search import beam_search, cannot_end_on
+from ray_caption.models.beam_search import beam_search
 from ray_caption.models.decoder import Step
 from ray_caption.models.simnet import SimNet
-from ray_caption.settings import ModelSettings
+from ray_caption.models.word_rules import cannot_end_on
+from ray_caption.settings import DecodingSettings, ModelSettings
 from tests.support.tiny import SIZES
+
+
+def decoding(beams, max_words, keep, **options):
+    return DecodingSettings.model_construct(beam_size=beams, max_words=max_words, alternatives=keep - 1, **options)
 
 
 def random_simnet(vocabulary, images, seed):
@@ -39,7 +44,7 @@ def test_a_wide_beam_equals_exhaustive_search(seed):
         for words in itertools.product(vocabulary.words, repeat=length)
         if words[-1] != "a"
     ]
-    found = beam_search(model, model.encode(grids, topics), cannot_end_on(vocabulary), beams=108, max_words=4, keep=5)
+    found = beam_search(model, model.encode(grids, topics), cannot_end_on(vocabulary), decoding(108, 4, 5))
     for image in range(3):
         best = sorted(((log_probability(model, grids[image], topics[image], t), t) for t in allowed), reverse=True)[:5]
         assert [[t for t in row if t != PAD] for row in found.tokens[image].tolist()] == [t for _, t in best]
@@ -52,7 +57,7 @@ def test_an_image_gets_the_same_caption_in_any_batch():
 
     def search(images):
         encoded = model.encode(grids[images], topics[images])
-        return beam_search(model, encoded, cannot_end_on(vocabulary), beams=3, max_words=8, keep=2).tokens.tolist()
+        return beam_search(model, encoded, cannot_end_on(vocabulary), decoding(3, 8, 2)).tokens.tolist()
 
     alone = [search([image])[0] for image in range(24)]
     assert len({sum(token != PAD for token in best) for best, _ in alone}) > 1, "captions should end at different steps"
@@ -77,8 +82,8 @@ class Scripted:
         table = torch.tensor([[chance.get(token, 1e-6) for token in self.vocabulary.tokens] for chance in chances])
         return Step(table.log(), (history,), {})
 
-    def search(self, beams=3, max_words=8, keep=1):
-        return beam_search(self, None, cannot_end_on(self.vocabulary), beams, max_words, keep)
+    def search(self, beams=3, max_words=8, keep=1, **options):
+        return beam_search(self, None, cannot_end_on(self.vocabulary), decoding(beams, max_words, keep, **options))
 
     def caption(self, **options):
         return self.vocabulary.text(self.search(**options).tokens[0, 0].tolist())
@@ -87,8 +92,8 @@ class Scripted:
 @pytest.mark.parametrize("beams", [1, 3])
 def test_when_the_end_never_wins_the_best_unfinished_caption_is_given(beams):
     decoder = Scripted(lambda text: {"dog": 0.6, "sofa": 0.3, "on": 0.05, "<end>": 1e-9})
-    assert decoder.caption(beams=beams, max_words=4) == "dog dog dog dog"
-    assert decoder.search(beams, 4).mean_log_probability().item() == pytest.approx(math.log(0.6))
+    assert decoder.caption(beams=beams, max_words=4, no_repeats=False) == "dog dog dog dog"
+    assert decoder.search(beams, 4, no_repeats=False).mean_log_probability().item() == pytest.approx(math.log(0.6))
 
 
 @pytest.mark.parametrize("special", [UNKNOWN, PAD, START])
@@ -113,6 +118,17 @@ def test_no_caption_ends_on_an_article_or_a_preposition(beams):
 def test_nor_does_a_caption_that_is_cut_off():
     decoder = Scripted(lambda text: {"the": 0.9, "dog": 0.05, "on": 0.04, "<end>": 0})
     assert decoder.caption(max_words=3) == "the the dog"
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_no_three_words_come_twice(beams):
+    def script(text):
+        if len(words := text.split()) == 7:
+            return {"<end>": 1, "sofa": 0.01}
+        return [{"a": 1}, {"dog": 1}, {"on": 0.9, "sofa": 0.1}][len(words) % 3] if len(words) < 6 else {"dog": 1}
+
+    assert Scripted(script).caption(beams=beams, no_repeats=False) == "a dog on a dog on dog"
+    assert Scripted(script).caption(beams=beams).count("a dog on") == 1
 
 
 def test_no_caption_is_empty():

@@ -1,0 +1,66 @@
+"""Training on real Ray, while its processes are killed."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import ray_caption
+from ray_caption.learning.history import TrainingRun
+from tests.support.running import descendants, running, wait_for
+from tests.support.tiny import SIZES
+
+MODEL = SIZES | {"dropout": 0.2}
+SETTINGS = {"epochs": 3, "patience": 9, "batch_size": 2, "checkpoint_minutes": 0, "workers": 1}
+
+
+def progress(work, name):
+    run = TrainingRun.find(str(work / "runs" / name / "run.json"))
+    return len(run.epochs) + run.under_way.share if run else 0
+
+
+def weights(work, name):
+    return {k: v for k, v in load_file(work / "runs" / name / "checkpoint.safetensors").items() if k != "run"}
+
+
+@pytest.mark.ray
+def test_after_ctrl_c_and_a_killed_worker_the_weights_are_those_of_an_unbroken_run(work, tmp_path, ray_cluster, caplog):
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump({"model": MODEL, "train": SETTINGS}))
+    with running(tmp_path / "log", "train", work, "--config", tmp_path / "job.yaml") as program:
+        wait_for(lambda: progress(work, "default") > 0.1)
+        (worker,) = descendants("RayTrainWorker", program)
+        worker.suspend()  # Or so small a run would end before the signal is acted on.
+        program.send_signal(signal.SIGINT)
+        assert program.wait(120) == 130
+    assert "Traceback" not in (tmp_path / "log").read_text()
+    interrupted = progress(work, "default")
+    assert 0.1 < interrupted < 2
+
+    def kill_worker():
+        wait_for(lambda: progress(work, "default") > interrupted + 0.2)
+        descendants("RayTrainWorker")[0].kill()
+
+    with ThreadPoolExecutor() as background:
+        killing = background.submit(kill_worker)
+        ray_caption.train(work, model=MODEL, **SETTINGS)
+        killing.result()
+    assert "A training worker was lost" in caplog.text
+    ray_caption.train(work, model=MODEL, **SETTINGS | {"name": "unbroken", "checkpoint_minutes": 3})
+    torch.testing.assert_close(weights(work, "default"), weights(work, "unbroken"), rtol=0, atol=0)
+
+
+@pytest.mark.ray
+def test_two_workers_outlive_the_loss_of_one_and_one_goes_on_from_them(work, tmp_path, ray_cluster):
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump({"model": MODEL, "train": SETTINGS | {"workers": 2}}))
+    with running(tmp_path / "log", "train", work, "--config", tmp_path / "job.yaml") as program:
+        wait_for(lambda: progress(work, "default") > 0.1)
+        descendants("RayTrainWorker", program)[1].kill()
+        wait_for(lambda: "worker was lost" in (tmp_path / "log").read_text())
+        lost_at = progress(work, "default")
+        wait_for(lambda: progress(work, "default") > lost_at + 0.1)
+    assert progress(work, "default") < 3
+    assert ray_caption.train(work, model=MODEL, **SETTINGS).epochs == 3
+    assert [epoch.validated for epoch in TrainingRun.load(str(work / "runs/default/run.json")).epochs] == [13] * 3
