@@ -12,8 +12,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -23,25 +22,11 @@ import pyarrow.parquet as pq
 from ray.cluster_utils import Cluster
 
 from benchmarks.collection import DISTINCT_IMAGES, caption_command, write_shards, write_tiny_model
-from ray_caption.distributed.private_cluster import loopback_only, no_cloud_probe
+from cluster.local import add_worker, ray_nodes
 from ray_caption.models.folder import load_model
 
 VICTIMS = ("driver", "actor", "node")
 PATIENCE_SECONDS = 400
-NODE = {"num_cpus": 1, "object_store_memory": 300 * 2**20}
-
-
-@contextmanager
-def local_cluster(home: str) -> Iterator[Cluster]:
-    with loopback_only():
-        with no_cloud_probe(home):
-            cluster = Cluster(initialize_head=True, head_node_args=NODE | {"num_cpus": 0, "include_dashboard": False})
-        try:
-            cluster.add_node(**NODE)
-            cluster.add_node(**NODE)
-            yield cluster
-        finally:
-            cluster.shutdown()
 
 
 class Job:
@@ -91,7 +76,7 @@ class Job:
             self.start()
         elif victim == "node":
             self.cluster.remove_node(chance.choice(list(self.cluster.worker_nodes)), allow_graceful=False)
-            self.cluster.add_node(**NODE, wait=False)
+            add_worker(self.cluster, wait=False)
         else:
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
@@ -136,7 +121,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     chance, findings = random.Random(options.seed), Counter({"unreadable files": 0})
-    with tempfile.TemporaryDirectory() as scratch, local_cluster(scratch) as cluster:
+    with tempfile.TemporaryDirectory() as scratch, ray_nodes(dashboard=False) as cluster:
         folder = Path(scratch)
         write_shards(folder / "shards", options.images)
         for seed, (label, kills) in enumerate({"first run": options.kills, "upgrade": options.upgrade_kills}.items()):

@@ -9,6 +9,9 @@ extract:
   backbone: timm/resnet50.a1_in1k
 
 model:
+  # Half the usual widths, which makes a row less than half the work.
+  grid_size: 256
+  hidden_size: 256
   dropout: 0.3
   shared_scorer: true
   gate_temperature: 1

@@ -4,7 +4,8 @@ workdir: work/flickr8k
 
 tune:
   trials: 12
-  max_images: 2000  # Sized for two cores. On GPUs, leave it out and raise trials.
+  reduction: 3
+  max_images: 1000  # Sized for two cores. On GPUs, leave it out and raise trials.
   gpu_share: 0.25
   space:
     model.shared_scorer: {choice: [true, false]}

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ray_caption.stages.prepare import prepare
     from ray_caption.stages.run import run
     from ray_caption.stages.status import status
+    from ray_caption.stages.submit import submit
     from ray_caption.stages.topics import topics
     from ray_caption.stages.train import train
     from ray_caption.stages.tune import tune
@@ -33,6 +34,7 @@ __all__ = [
     "prepare",
     "run",
     "status",
+    "submit",
     "topics",
     "train",
     "tune",

@@ -112,7 +112,7 @@ class TopicSettings(Section):
     epochs: PositiveInt = 2
     """Passes over the training grids; a small dataset gets more."""
     learning_rate: PositiveFloat = 4e-3
-    """The peak of the extractor's one-cycle schedule."""
+    """The peak of the extractor's one-cycle schedule. It is lowered for grids of large values."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Seeds the order of the images."""
 
@@ -317,6 +317,13 @@ class Job(Section):
     caption: CaptionSettings = CaptionSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
 
+
+_PATH_SETTINGS = """
+    workdir prepare.datasets prepare.images extract.backbone extract.model topics.file topics.model topics.word_list
+    train.start_from train.word_vectors caption.input caption.output caption.model caption.topics
+    evaluate.captions evaluate.references evaluate.corenlp
+"""
+PATH_SETTINGS = _PATH_SETTINGS.split()
 
 SectionT = TypeVar("SectionT", bound=Section)
 

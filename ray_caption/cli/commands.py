@@ -1,13 +1,25 @@
 """Arguments in. Each command gathers its settings and calls the public function of the same name."""
 
-import logging
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import ray_caption
-from ray_caption.cli import results
+from ray_caption.cli import jobs, results
+from ray_caption.cli.options import (
+    AsJson,
+    Config,
+    JobFile,
+    Precision,
+    RetryFailed,
+    RunName,
+    Sets,
+    Split,
+    Verbose,
+    WorkDir,
+    Workers,
+)
 from ray_caption.progress import log
 
 if TYPE_CHECKING:
@@ -21,25 +33,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-def _set_verbose(verbose: bool) -> None:
-    if verbose:
-        log.setLevel(logging.DEBUG)
-
-
-WorkDir = Annotated[str, Argument(metavar="WORKDIR", help="A work folder, made by `prepare`.")]
-Config = Annotated[str | None, Option(metavar="FILE", help="A job file to take this command's settings from.")]
-Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting. Can be repeated.")]
-Verbose = Annotated[bool, Option("--verbose", callback=_set_verbose, help="Show Ray's own messages too.")]
-Workers = Annotated[int | None, Option(metavar="N", help="Default: one a GPU, else one a core.")]
-RetryFailed = Annotated[bool, Option("--retry-failed", help="Also retry images that failed for a lasting reason.")]
-Precision = Annotated[
-    str | None, Option(metavar="TYPE", help="float32, bfloat16 or float16; for caption also int8. Default: auto.")
-]
-RunName = Annotated[str | None, Option(metavar="RUN", help="The run's folder in WORKDIR/runs. Default: default.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Split = Annotated[str | None, Option(metavar="NAME", help="Of a corpus, only train, val or test.")]
 
 
 def _job(sections: list[str], config: str | None, sets: list[str] | None, **flags: Any) -> "Job":
@@ -236,10 +229,12 @@ def analyse(
 
 
 @app.command()
-def run(
-    job: Annotated[str, Argument(metavar="JOB.yaml", help="A job file.")], sets: Sets = None, verbose: Verbose = False
-) -> None:
+def run(job: JobFile, sets: Sets = None, verbose: Verbose = False) -> None:
     """Run the stages of a job file. Each does only what is left to do."""
     from ray_caption.stages.job_file import parse_assignment
 
     ray_caption.run(job, dict(map(parse_assignment, sets or [])), on_result=results.show)
+
+
+app.command()(jobs.submit)
+app.add_typer(jobs.app, name="jobs")

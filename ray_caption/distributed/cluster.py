@@ -1,6 +1,7 @@
 """What the cluster has, and plain tasks on it."""
 
 import math
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,10 +11,11 @@ from typing import Any, TypeVar
 import ray
 
 from ray_caption.distributed.runtime import connect, plain_errors
-from ray_caption.distributed.sizing import Node, Pool
+from ray_caption.distributed.sizing import Node, Pool, capacity
 from ray_caption.progress import log
 
 _SECONDS_BETWEEN_LOOKS = 60
+_MOST_NODES_A_GROUP = 1000
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -23,6 +25,17 @@ def nodes() -> list[Node]:
     connect()
     resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     return [Node(*(node.get(name, 0) for name in ("CPU", "GPU", "memory"))) for node in resources]
+
+
+def reach() -> list[Node]:
+    """The nodes that the cluster's autoscaler may provide, or the living ones where they are more."""
+    living, config = nodes(), ray._private.state.state.get_cluster_config()
+    offered = [
+        Node(group.resources.get("CPU", 0), group.resources.get("GPU", 0), group.resources.get("memory") or sys.maxsize)
+        for group in (config.node_group_configs if config else [])
+        for _ in range(group.max_count if 0 <= group.max_count < _MOST_NODES_A_GROUP else _MOST_NODES_A_GROUP)
+    ]
+    return max(living, offered, key=capacity)
 
 
 @contextmanager

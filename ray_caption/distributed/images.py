@@ -3,7 +3,8 @@
 import math
 import pkgutil
 import sys
-from collections.abc import Generator, Iterable, Iterator
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 from typing import Any
@@ -14,9 +15,10 @@ import ray.data
 
 from ray_caption.batch.loading import ImageModel, apply_model, load_blocks
 from ray_caption.batch.plan import Plan
-from ray_caption.distributed import cluster
+from ray_caption.distributed.elastic import Elastic
 from ray_caption.distributed.heap import keep_freed_memory
 from ray_caption.distributed.runtime import plain_errors, quiet_context
+from ray_caption.distributed.shared_paths import check_shared
 from ray_caption.distributed.sizing import Pool, size_inference
 from ray_caption.distributed.work import ImageWork
 from ray_caption.inference.engine import Engine
@@ -50,9 +52,44 @@ class _ModelActor:
 
 
 def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, None]:
-    """Stream result blocks for the plan's pending items."""
+    """Stream result blocks for the plan's pending items, on a new pool whenever the cluster has changed enough."""
+    images, changed = plan.count_pending(), threading.Event()
+    elastic = Elastic(lambda nodes: size_inference(nodes, images, work.settings.workers))
+    while plan.count_pending():
+        pool = elastic.wait_for_pool()
+        check_shared(written=[work.folder])
+        with (
+            _dataset(work, plan, pool) as results,
+            elastic.watching(pool, _interrupter(results, changed)),
+            plain_errors(),
+        ):
+            blocks = results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+            yield from _pass_on_warnings(blocks)
+        if not changed.is_set():
+            return
+        changed.clear()
+
+
+def _interrupter(dataset: ray.data.Dataset, interrupted: threading.Event) -> Callable[[], None]:
+    """What ends the dataset's stream from another thread. Ray would wait for ever for the actors of a lost node."""
+    create, executors = dataset._create_executor, []
+
+    def create_and_keep() -> Any:
+        executors.append(create())
+        return executors[-1]
+
+    def interrupt() -> None:
+        interrupted.set()
+        for executor in executors:
+            executor.shutdown(force=True)
+
+    dataset._create_executor = create_and_keep  # type: ignore[method-assign]
+    return interrupt
+
+
+@contextmanager
+def _dataset(work: ImageWork, plan: Plan, pool: Pool) -> Iterator[ray.data.Dataset]:
     images, settings, size = plan.count_pending(), work.settings, work.preprocessing.size
-    pool = size_inference(cluster.nodes(), images, settings.workers)
     engine = work.engine(pool.device, pool.threads)
     log.info("%s %s on %s", work.verb, counted(images, "image"), pool.describe(engine.precision))
 
@@ -77,7 +114,7 @@ def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, Non
             num_cpus=pool.feeder_cpus,
             compute=ray.data.TaskPoolStrategy(size=pool.feeders),
         )
-        results = pixels.map_batches(
+        yield pixels.map_batches(
             _ModelActor,
             fn_constructor_args=(work.model_class, engine, arguments, size),
             batch_format="pyarrow",
@@ -86,10 +123,6 @@ def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, Non
             num_gpus=pool.gpus_each,
             compute=ray.data.ActorPoolStrategy(size=pool.workers),
         )
-        with cluster.telling_of_waits(pool), plain_errors():
-            yield from _pass_on_warnings(
-                results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-            )
 
 
 def _pass_on_warnings(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:

@@ -16,7 +16,7 @@ import ray.data
 from ray import exceptions
 
 from ray_caption.distributed.private_cluster import loopback_only, no_cloud_probe
-from ray_caption.distributed.scope import on_scope_exit
+from ray_caption.distributed.scope import names_a_cluster, on_scope_exit
 from ray_caption.errors import InputError, RayCaptionError, TemporaryError
 from ray_caption.progress import log
 
@@ -27,7 +27,9 @@ _LOST = (
     exceptions.NodeDiedError,
     exceptions.LocalRayletDiedError,
     exceptions.OutOfMemoryError,
+    exceptions.ActorUnschedulableError,
 )
+_INNER = ("cause", "health_check_failure", "controller_failure")
 _PEER_GONE = re.compile("(closed|reset) by peer|ncclRemoteError")
 
 
@@ -41,8 +43,8 @@ def connect() -> None:
             "log_to_driver": verbose,
             "logging_level": logging.INFO if verbose else logging.ERROR,
         }
-        if (address := os.environ.get("RAY_ADDRESS") or "local") != "local":
-            if "://" in address:
+        if names_a_cluster():
+            if "://" in (address := os.environ["RAY_ADDRESS"]):
                 raise InputError(f"RAY_ADDRESS must be a cluster's HOST:PORT or auto, not {address}.")
             stack.callback(ray.shutdown)
             ray.init(address, **options)
@@ -115,16 +117,18 @@ def _causes(error: BaseException | None, depth: int = 20) -> Iterator[BaseExcept
     """Outermost first. When one training worker dies, the others fail too, so all of them are looked at."""
     if error is not None and depth:
         yield error
-        workers = getattr(error, "worker_failures", {}).values()
-        for cause in workers or [
-            getattr(error, "cause", None) or getattr(error, "health_check_failure", None) or error.__cause__
-        ]:
+        inner = [*getattr(error, "worker_failures", {}).values(), *(getattr(error, name, None) for name in _INNER)]
+        for cause in [each for each in inner if each is not None] or [error.__cause__]:
             yield from _causes(cause, depth - 1)
 
 
 def _is_loss(error: BaseException) -> bool:
     """gloo tells of a vanished peer with a plain RuntimeError."""
-    return isinstance(error, _LOST) or (isinstance(error, RuntimeError) and bool(_PEER_GONE.search(str(error))))
+    return (
+        isinstance(error, _LOST)
+        or type(error).__name__ == "WorkerGroupStartupFailedError"
+        or (isinstance(error, RuntimeError) and bool(_PEER_GONE.search(str(error))))
+    )
 
 
 @contextmanager

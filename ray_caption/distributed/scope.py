@@ -1,5 +1,6 @@
 """How long a Ray that we started lives. Importing this does not import Ray, so a rerun with no work stays quick."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -15,6 +16,10 @@ def ray_scope() -> Iterator[None]:
             yield
         finally:
             _scopes.pop()
+
+
+def names_a_cluster() -> bool:
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
 
 def on_scope_exit(cleanup: ExitStack) -> None:

@@ -23,6 +23,13 @@ class Node(NamedTuple):
     memory: float
 
 
+class Capacity(NamedTuple):
+    """Ordered: any GPU counts for more than all CPUs."""
+
+    gpus: int
+    cpus: float
+
+
 @dataclass(frozen=True)
 class Pool:
     """Some equal workers, and the tasks that feed them."""
@@ -38,6 +45,10 @@ class Pool:
     def device(self) -> str:
         return "cuda" if self.gpus_each else "cpu"
 
+    @property
+    def resources_each(self) -> dict[str, float]:
+        return {"GPU": self.gpus_each} if self.gpus_each else {"CPU": self.cpus_each}
+
     def describe(self, precision: str) -> str:
         return f"{'GPU' if self.gpus_each else 'CPU'}, {precision}, {counted(self.workers, 'worker')}"
 
@@ -49,7 +60,7 @@ def size_inference(nodes: Sequence[Node], images: int, workers: int | None) -> P
 
 def size_training(nodes: Sequence[Node], batch_size: int, workers: int | None) -> Pool:
     workers = workers or _default_workers(nodes, batch_size)
-    gpus = int(sum(node.gpus for node in nodes))
+    gpus = capacity(nodes).gpus
     if 0 < gpus < workers:
         raise InputError(
             f"{workers} training workers need a GPU each, and the cluster has {gpus}. Use --workers {gpus}."
@@ -61,7 +72,7 @@ def size_training(nodes: Sequence[Node], batch_size: int, workers: int | None) -
 
 def size_search(nodes: Sequence[Node], settings: TuneSettings, trials: float) -> Pool:
     """The workers of all the trials that run side by side."""
-    gpus, each = sum(int(node.gpus) for node in nodes), settings.workers
+    gpus, each = capacity(nodes).gpus, settings.workers
     if 0 < gpus < each:
         raise InputError(f"A trial's {each} workers need a GPU each, and the cluster has {gpus}. Lower tune.workers.")
     room = gpus * int(1 / settings.gpu_share) or _default_workers(nodes, sys.maxsize)
@@ -69,22 +80,35 @@ def size_search(nodes: Sequence[Node], settings: TuneSettings, trials: float) ->
     return replace(pool, gpus_each=_round_down(settings.gpu_share)) if gpus else pool
 
 
-def refit(pool: Pool, nodes: Sequence[Node]) -> Pool:
-    """A training pool for what is left after a loss. With nothing left of its kind, it stays as it is, and waits."""
-    gpus, cpus = sum(int(node.gpus) for node in nodes), sum(node.cpus for node in nodes)
-    if cpus < 1 or bool(gpus) != bool(pool.gpus_each):
-        return pool
-    return _pool(nodes, min(pool.workers, gpus or int(cpus)))
+def capacity(nodes: Sequence[Node]) -> Capacity:
+    return Capacity(sum(int(node.gpus) for node in nodes), sum(node.cpus for node in nodes))
+
+
+def room_for(pool: Pool, nodes: Sequence[Node]) -> int:
+    """How many workers like the pool's these nodes hold."""
+    if pool.gpus_each:
+        return capacity(nodes).gpus * int(1 / pool.gpus_each)
+    return sum(int(node.cpus / pool.cpus_each) for node in nodes)
+
+
+def shrink(pool: Pool, nodes: Sequence[Node]) -> Pool | None:
+    """As much of the pool as these nodes hold. None without the pool's kind of device."""
+    gpus, cpus = capacity(nodes)
+    if cpus < 1 or (pool.gpus_each and not gpus):
+        return None
+    if not (workers := min(pool.workers, room_for(pool, nodes))):
+        return _pool(nodes, 1)
+    return replace(pool, workers=workers, feeders=int(cpus) if pool.gpus_each else workers)
 
 
 def _default_workers(nodes: Sequence[Node], images: int) -> int:
-    gpus = sum(int(node.gpus) for node in nodes)
+    gpus = capacity(nodes).gpus
     cores = sum(min(int(node.cpus), int(node.memory // _BYTES_PER_WORKER)) for node in nodes)
     return max(1, min(gpus or cores, images // _LEAST_IMAGES_PER_WORKER))
 
 
 def _pool(nodes: Sequence[Node], workers: int) -> Pool:
-    cpus, gpus = sum(node.cpus for node in nodes), sum(int(node.gpus) for node in nodes)
+    gpus, cpus = capacity(nodes)
     if cpus < 1:
         raise TemporaryError("The Ray cluster has no CPUs for tasks. Add a worker node, and run this again.")
     if gpus:

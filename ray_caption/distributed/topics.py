@@ -6,15 +6,18 @@ import ray
 import torch
 
 from ray_caption.distributed import cluster
+from ray_caption.distributed.elastic import Elastic
 from ray_caption.distributed.relay import relay
 from ray_caption.distributed.runtime import plain_errors
+from ray_caption.distributed.shared_paths import check_shared
 from ray_caption.distributed.sizing import size_inference
 from ray_caption.learning.topics import TopicResult, TopicTask, learn_topics
 from ray_caption.progress import counted, log
 
 
 def learn_topics_on_cluster(task: TopicTask, on_progress: Callable[[int, int], None]) -> TopicResult:
-    pool = size_inference(cluster.nodes(), len(task.folds), workers=1)
+    pool = Elastic(lambda nodes: size_inference(nodes, len(task.folds), workers=1)).wait_for_pool()
+    check_shared(task.store.parts[:1])
     log.info("Learning %s on %s", counted(task.counts.shape[1], "topic word"), pool.describe("automatic precision"))
     with relay(on_progress) as (sender,), cluster.telling_of_waits(pool), plain_errors():
 

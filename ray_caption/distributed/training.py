@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,18 @@ import ray.train
 import ray.train.torch
 import torch
 from numpy.typing import NDArray
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+from ray.train.v2.api.config import FailureConfig
 
-from ray_caption.distributed import cluster
+from ray_caption.distributed.elastic import Elastic
 from ray_caption.distributed.heap import keep_freed_memory
 from ray_caption.distributed.relay import relay
 from ray_caption.distributed.runtime import plain_errors, quiet_context
-from ray_caption.distributed.sizing import Pool, refit, size_training
+from ray_caption.distributed.shared_paths import check_shared
+from ray_caption.distributed.sizing import Pool, size_training
 from ray_caption.errors import TemporaryError
 from ray_caption.learning.grid_store import Store
-from ray_caption.learning.history import CHECKPOINT_FILE, TrainingRun
+from ray_caption.learning.history import CHECKPOINT_FILE, RUN_FILE, TrainingRun
 from ray_caption.learning.loop import Reporter, train_model
 from ray_caption.learning.task import TrainingTask
 from ray_caption.progress import counted, log
@@ -39,33 +43,39 @@ def train_on_cluster(
     task: TrainingTask, on_step: Callable[[int, int], None], on_epoch: Callable[[TrainingRun], None]
 ) -> None:
     """When a worker or a node is lost, what is left of the cluster goes on from the last checkpoint."""
-    settings = task.run.train
-    pool = size_training(cluster.nodes(), min(settings.batch_size, len(task.training)), settings.workers)
+    settings, images = task.run.train, len(task.training)
+    elastic = Elastic(lambda nodes: size_training(nodes, min(settings.batch_size, images), settings.workers))
+    pool, losses = None, Counter[str | None]()
 
     def announce(precision: str) -> None:
-        log.info("Training on %s with %s", pool.describe(precision), counted(len(task.training), "image"))
+        assert pool is not None
+        log.info("Training on %s with %s", pool.describe(precision), counted(images, "image"))
 
-    losses = Counter[str | None]()
-    while True:
+    while not (run := TrainingRun.load(files.join(task.folder, RUN_FILE))).finished:
+        pool = elastic.wait_for_pool()
+        check_shared(written=[task.folder])
+        # A pool that is short of workers pauses after each epoch, to take up the nodes that have come.
+        until = len(run.epochs) + 1 if pool.workers < elastic.wanted.workers else None
         try:
-            return train_on_pool(task, pool, Reporter(announce, on_step, on_epoch))
+            with elastic.watching(pool):
+                train_on_pool(replace(task, until=until), pool, Reporter(announce, on_step, on_epoch))
         except TemporaryError:
             checkpoint = files.stat(files.join(task.folder, CHECKPOINT_FILE))
             losses[place := checkpoint.version if checkpoint else None] += 1
             if losses[place] > _LOSSES_WITHOUT_PROGRESS:
                 raise
-        log.warning("A training worker was lost. The run goes on from its last checkpoint.")
-        pool = refit(pool, cluster.nodes())
+            log.warning("A training worker was lost. The run goes on from its last checkpoint.")
 
 
-def train_on_pool(task: TrainingTask, pool: Pool, report: Reporter) -> None:
+def train_on_pool(task: TrainingTask, pool: Pool, report: Reporter) -> bool:
+    """Returns False if the cluster had no room for the workers."""
     shared_task = ray.put(task)
     with relay(*report) as (start, step, epoch):
 
         def work(device: torch.device) -> None:
             train_in_worker(ray.get(shared_task), pool, device, Reporter(start, step.now_and_then, epoch))
 
-        run_workers(work, pool, files.join(task.folder, "_ray"))
+        return run_workers(work, pool, files.join(task.folder, "_ray"))
 
 
 def train_in_worker(task: TrainingTask, pool: Pool, device: torch.device, report: Reporter) -> None:
@@ -74,22 +84,31 @@ def train_in_worker(task: TrainingTask, pool: Pool, device: torch.device, report
     train_model(task, functools.partial(read_with_ray_data, cpus=pool.feeder_cpus), device, report)
 
 
-def run_workers(work: Callable[[torch.device], None], pool: Pool, scratch: str) -> None:
-    """Run a function on each worker of one torch process group."""
-    resources = {"CPU": pool.cpus_each, "GPU": pool.gpus_each}
+def run_workers(work: Callable[[torch.device], None], pool: Pool, scratch: str) -> bool:
+    """Run a function on each worker of one torch process group. Returns False if they found no room in a minute."""
     trainer = ray.train.torch.TorchTrainer(
         lambda: work(ray.train.torch.get_device()),
         scaling_config=ray.train.ScalingConfig(
             num_workers=pool.workers,
             use_gpu=pool.device == "cuda",
-            resources_per_worker={name: amount for name, amount in resources.items() if amount},
+            resources_per_worker=pool.resources_each,
         ),
         # Ray resumes any run whose name repeats, whatever its settings. Our own checkpoint does the resuming.
-        run_config=ray.train.RunConfig(name=secrets.token_hex(8), storage_path=scratch),
+        run_config=ray.train.RunConfig(
+            name=secrets.token_hex(8),
+            storage_path=scratch,
+            failure_config=FailureConfig(controller_failure_limit=0),
+        ),
     )
     try:
-        with cluster.telling_of_waits(pool), plain_errors():
-            trainer.fit()
+        with plain_errors():
+            try:
+                trainer.fit()
+            except ray.train.ControllerError as error:
+                if isinstance(error.controller_failure, WorkerGroupStartupTimeoutError):
+                    return False
+                raise
+        return True
     finally:
         with suppress(OSError):
             files.delete_folder(scratch)

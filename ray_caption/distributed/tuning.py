@@ -15,8 +15,10 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from ray_caption.distributed import cluster
+from ray_caption.distributed.elastic import Elastic
 from ray_caption.distributed.private_cluster import environment
 from ray_caption.distributed.runtime import plain_errors
+from ray_caption.distributed.shared_paths import check_shared
 from ray_caption.distributed.sizing import Pool, size_search
 from ray_caption.distributed.training import train_in_worker, train_on_pool
 from ray_caption.learning.loop import Reporter
@@ -40,18 +42,21 @@ _QUIET = {
 
 def search_on_cluster(director: Director, run_trial: RunTrial, scratch: str) -> None:
     settings = director.settings
-    pool = size_search(cluster.nodes(), settings, director.trials_left)
+    elastic = Elastic(lambda nodes: size_search(nodes, settings, director.trials_left))
+    elastic.wait_for_pool()
+    pool = elastic.wanted  # Trials that find no room wait, which is what makes an autoscaler add nodes.
+    check_shared(written=[files.parent(scratch)])
     at_once, each = pool.workers // settings.workers, replace(pool, workers=settings.workers)
     log.info("Searching on %s a trial, %s at once", each.describe("automatic precision"), counted(at_once, "trial"))
 
     def trainable(config: dict[str, Any]) -> None:
         run_trial(Trial.model_validate_json(config["trial"]), functools.partial(_train, each), _report)
 
-    resources = {"CPU": each.cpus_each, "GPU": each.gpus_each} if each.workers == 1 else {"CPU": _COORDINATOR_CPUS}
+    resources = each.resources_each if each.workers == 1 else {"CPU": _COORDINATOR_CPUS}
     try:
         with environment(_QUIET), cluster.telling_of_waits(pool), plain_errors():
             tune.Tuner(
-                tune.with_resources(trainable, {name: amount for name, amount in resources.items() if amount}),
+                tune.with_resources(trainable, resources),
                 tune_config=tune.TuneConfig(
                     search_alg=_Suggestions(director),
                     scheduler=_Halving(director),
@@ -80,7 +85,8 @@ def _train(pool: Pool, task: TrainingTask) -> None:
     """A trial trains up to a rung, and then reports. So when Tune stops it, it has no workers to leave behind."""
     ignore = Reporter(*[lambda *_: None] * 3)
     if pool.workers > 1:
-        train_on_pool(task, pool, ignore)
+        while not train_on_pool(task, pool, ignore):
+            pass  # Other trials hold the room.
     else:
         train_in_worker(task, pool, torch.device(pool.device), ignore)
 

@@ -1,15 +1,16 @@
 """The stages' way into Ray's batch jobs. Ray is imported only when there turns out to be work for it."""
 
 import functools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from ray_caption.batch.indexes import build_index, index_path, load_index
 from ray_caption.batch.plan import Plan
 from ray_caption.data.containers import Index
+from ray_caption.distributed.scope import names_a_cluster
 from ray_caption.inference.engine import Engine, choose_precision
 from ray_caption.models.backbone_files import Preprocessing
 from ray_caption.settings import BatchSettings
@@ -17,6 +18,8 @@ from ray_caption.storage import files
 from ray_caption.storage.entries import FileInfo
 
 _BYTES_WORTH_A_CLUSTER = 64 * 2**20
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,26 @@ class ImageWork:
 def check_precision(precision: str) -> None:
     """Refuse one that the cluster cannot run. Only two depend on it, and only for those does this start Ray."""
     if precision in ("int8", "float16"):
-        from ray_caption.distributed.cluster import nodes
+        from ray_caption.distributed.cluster import reach
 
-        choose_precision(precision, "cuda" if any(node.gpus for node in nodes()) else "cpu", calibrated=True)
+        choose_precision(precision, "cuda" if any(node.gpus for node in reach()) else "cpu", calibrated=True)
+
+
+def away_from_head(function: Callable[[], Result]) -> Result:
+    """On a cluster, heavy work goes to a worker. A private Ray is not worth starting for it."""
+    if not names_a_cluster():
+        return function()
+    from ray_caption.distributed.cluster import map_in_order
+
+    return next(map_in_order(lambda call: call(), [function]))
+
+
+def check_paths(read: Sequence[str], written: Sequence[str]) -> None:
+    """On a cluster, refuse local paths that its workers cannot see."""
+    if names_a_cluster() and not all(map(files.is_s3, [*read, *written])):
+        from ray_caption.distributed.shared_paths import check_shared
+
+        check_shared(read, written)
 
 
 def index_containers(output: str, max_bytes: int, containers: Sequence[FileInfo]) -> Iterator[Index]:

@@ -35,6 +35,7 @@ from ray_caption.settings import TopicSettings
 
 _BATCH_SIZE = 32
 _LEAST_STEPS = 200
+_USUAL_MAGNITUDE = 250
 
 OnProgress = Callable[[int, int], None]
 _Extractor = tuple[Callable[[Indices, Tensor], Tensor], dict[str, Tensor]]
@@ -119,12 +120,15 @@ def _fit(task: TopicTask, device: torch.device, on_progress: OnProgress) -> _Ext
         with autocast(device, torch.bfloat16 if half_type(device) == torch.bfloat16 else torch.float32):
             return extractors(grids).view(len(grids), heads, words)
 
+    # A step of Adam moves a score by the rate times the cell's summed magnitude, which is ten times ResNet's in a ViT.
+    magnitude = float(np.abs(task.store.select(training[:_BATCH_SIZE]).read()).sum(axis=2, dtype=np.float32).mean())
+    peak_rate = settings.learning_rate * _USUAL_MAGNITUDE / max(magnitude, _USUAL_MAGNITUDE)
     steps_each = math.ceil(len(training) / _BATCH_SIZE)
     epochs = max(settings.epochs, math.ceil(_LEAST_STEPS / steps_each))
     plans = (shuffled_windows(task.store, training, _BATCH_SIZE, (settings.seed, epoch)) for epoch in range(epochs))
     windows = [window for plan in plans for window in plan]
     for step, (images, grids) in enumerate(stream_batches(task.store, windows, read_here, device)):
-        set_rate(optimizer, settings.learning_rate * one_cycle(step / (epochs * steps_each)))
+        set_rate(optimizer, peak_rate * one_cycle(step / (epochs * steps_each)))
         labels, counted = (torch.tensor(values[images], device=device) for values in (present, sees))
         losses = (ranking_loss if ranks else noisy_or_loss)(by_head(grids), labels[:, None])
         optimizer.zero_grad()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
 
 _CONFIG, _PREPROCESSOR, _WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
+_MIRROR = "RAY_CAPTION_BACKBONES"
 
 
 class Preprocessing(BaseModel):
@@ -117,12 +119,20 @@ def fetch_pinned_backbone(spec: BackboneSpec) -> BackboneFiles:
     return BackboneFiles(spec, weights)
 
 
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not files.is_folder(files.resolve(name))
+
+
 def _read(name: str, file: str) -> bytes:
-    if files.is_folder(files.resolve(name)):
+    if not is_hub_name(name):
+        if not files.is_folder(files.resolve(name)):
+            raise InputError(f"The backbone {name} is neither a folder nor a hub name such as timm/resnet50.a1_in1k.")
         return files.read_bytes(files.join(files.resolve(name), file))
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+    if not (mirror := os.environ.get(_MIRROR)):
         return files.read_bytes(_from_hub(name, file))
-    raise InputError(f"The backbone {name} is neither a folder nor a hub name such as timm/resnet50.a1_in1k.")
+    if files.stat(path := files.join(files.resolve(mirror), name, file)) is None:
+        raise InputError(f"{_MIRROR} is set, and {path} does not exist. Copy the backbone's files there.")
+    return files.read_bytes(path)
 
 
 def _from_hub(name: str, file: str) -> str:
@@ -135,5 +145,5 @@ def _from_hub(name: str, file: str) -> str:
     except Exception as error:  # The hub's errors have no common base.
         raise InputError(
             f"The backbone {name} is not a folder, and could not be downloaded from the Hugging Face hub "
-            f"({type(error).__name__}). Check the name and the network."
+            f"({type(error).__name__}). Check the name and the network, or name a folder of copies in {_MIRROR}."
         ) from error

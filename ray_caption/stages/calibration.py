@@ -1,5 +1,6 @@
 """The last step of `train`: calibrating the model's backbone for int8, on a sample of the training photos."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,12 +8,13 @@ import torch
 
 from ray_caption.batch.loading import load_pixels
 from ray_caption.data.corpus import hash_fraction
+from ray_caption.distributed.work import away_from_head
 from ray_caption.errors import RayCaptionError
 from ray_caption.inference.int8 import SAFE_WEIGHT, calibrate, quantise
 from ray_caption.learning.history import MODEL_FOLDER
 from ray_caption.learning.task import TrainingTask
 from ray_caption.models.backbone import Backbone
-from ray_caption.models.backbone_files import BackboneSpec, fetch_pinned_backbone
+from ray_caption.models.backbone_files import BackboneFiles, fetch_pinned_backbone
 from ray_caption.models.folder import CALIBRATION_FILE
 from ray_caption.progress import log
 from ray_caption.stages.workdir import WorkDir
@@ -34,15 +36,16 @@ def add_calibration(workdir: WorkDir, task: TrainingTask) -> None:
     shared = files.join(workdir.path, "_calibrations", f"{fingerprint(spec.id, sample)}.safetensors")
     try:
         if not files.stat(shared):
-            files.write_bytes(shared, _calibration(spec, sample))
+            source = fetch_pinned_backbone(spec)
+            files.write_bytes(shared, away_from_head(functools.partial(_calibration, source, sample)))
         files.write_bytes(own, files.read_bytes(shared))
     except (RayCaptionError, OSError, ValueError) as error:
         log.warning("On a CPU this model will caption in float32, not int8. %s", error)
 
 
-def _calibration(spec: BackboneSpec, uris: Sequence[str]) -> bytes:
-    backbone = Backbone(fetch_pinned_backbone(spec)).to(memory_format=torch.channels_last)
-    pixels = torch.from_numpy(load_pixels(uris, spec.preprocessing)[0])
+def _calibration(source: BackboneFiles, uris: Sequence[str]) -> bytes:
+    backbone = Backbone(source).to(memory_format=torch.channels_last)
+    pixels = torch.from_numpy(load_pixels(uris, source.spec.preprocessing)[0])
     if len(pixels) < 2 * _CHECK_EVERY:
         raise ValueError(f"Calibration takes {2 * _CHECK_EVERY} training photos, and {len(pixels)} could be read.")
     checked = np.arange(len(pixels)) % _CHECK_EVERY == 0

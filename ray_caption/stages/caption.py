@@ -12,7 +12,7 @@ from ray_caption.batch.runs import Run, next_run_id
 from ray_caption.data.sources import Listing, find_source
 from ray_caption.data.topic_files import GivenTopics, read_topics
 from ray_caption.distributed.scope import ray_scope
-from ray_caption.distributed.work import ImageWork, check_precision, index_containers
+from ray_caption.distributed.work import ImageWork, check_paths, check_precision, index_containers
 from ray_caption.errors import InputError
 from ray_caption.models.backbone_files import BackboneFiles, fetch_pinned_backbone
 from ray_caption.models.folder import CALIBRATION_FILE, StoredModel
@@ -41,6 +41,7 @@ def caption(input: files.PathLike | Sequence[files.PathLike], output: files.Path
         check_changes=chosen.check_changes,
     )
     with ray_scope(), lock.hold(folder) as confirm_lock:
+        check_paths([source.path for source in listing.sources], [folder])
         old_table = caption_table(folder)
         run_id = next_run_id([old_table])
         # An output without rows has nothing to mix with.

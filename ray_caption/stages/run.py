@@ -1,10 +1,12 @@
 """The `run` command."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import ray_caption
 from ray_caption.distributed.scope import ray_scope
+from ray_caption.distributed.work import check_paths
 from ray_caption.errors import InputError
 from ray_caption.models.folder import load_model
 from ray_caption.settings import Job
@@ -36,6 +38,23 @@ def run(
     `overrides` has dotted keys, such as `train.epochs`. `on_result` hears of each stage as it ends.
     """
     job = load_job(job_file, overrides or {})
+    calls = plan_stages(job, str(job_file))
+    results: dict[str, Any] = {}
+    with ray_scope():
+        _check_paths(job)
+        for stage, arguments in calls.items():
+            if stage == "caption" and (made := results.get("tune") or results.get("train")) and not job.caption.model:
+                arguments = _own_model(job, made.model) | {
+                    name: value for name, value in arguments.items() if value != []
+                }
+            results[stage] = getattr(ray_caption, stage)(**arguments)
+            if on_result:
+                on_result(stage, results[stage])
+    return results
+
+
+def plan_stages(job: Job, job_file: str) -> dict[str, dict[str, Any]]:
+    """The arguments of each stage that the job has, in order."""
     calls = {stage: _arguments(job, stage) for stage in _STAGES if stage in job.model_fields_set}
     if not calls:
         raise InputError(f"{job_file} has no stage to run. Add one of: {', '.join(_STAGES)}.")
@@ -46,17 +65,15 @@ def run(
                 raise InputError(f"{job_file} needs the setting {key} to run {stage}.")
     if "tune" in calls:
         read_space(job.tune.space)  # A mistake in it must not wait for the stages before.
-    results: dict[str, Any] = {}
-    with ray_scope():
-        for stage, arguments in calls.items():
-            if stage == "caption" and (made := results.get("tune") or results.get("train")) and not job.caption.model:
-                arguments = _own_model(job, made.model) | {
-                    name: value for name, value in arguments.items() if value != []
-                }
-            results[stage] = getattr(ray_caption, stage)(**arguments)
-            if on_result:
-                on_result(stage, results[stage])
-    return results
+    return calls
+
+
+def _check_paths(job: Job) -> None:
+    """The paths that workers use, looked at before the first stage and not after hours."""
+    photos = [*job.caption.input, *([job.prepare.images] if job.prepare.images else job.prepare.datasets)]
+    # A glob is left to its stage, and so is a path that not even the driver has.
+    read = [path for path in map(files.resolve, photos) if os.path.exists(path)]
+    check_paths(read, [files.resolve(path) for path in (job.workdir, job.caption.output) if path])
 
 
 def _own_model(job: Job, model: str) -> dict[str, str]:

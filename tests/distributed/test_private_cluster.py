@@ -1,4 +1,3 @@
-import ipaddress
 import os
 import subprocess
 import sys
@@ -7,6 +6,7 @@ import time
 import psutil
 import pytest
 
+from tests.support.running import is_loopback, listening
 from tests.support.scenes import write_photos
 
 # Runs in every Python process of the job. It notes each address, and stops the call unless that is loopback.
@@ -27,21 +27,6 @@ def watch(event, arguments):
 
 sys.addaudithook(watch)
 """
-
-
-def listening(process):
-    found = set()
-    for member in [process, *process.children(recursive=True)]:
-        try:
-            found |= {(c.laddr.ip, member.name()) for c in member.net_connections("tcp") if c.status == "LISTEN"}
-        except psutil.Error:
-            continue
-    return found
-
-
-def is_loopback(text):
-    address = ipaddress.ip_address(text)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 @pytest.mark.ray

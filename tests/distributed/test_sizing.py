@@ -1,7 +1,8 @@
 import pytest
 
 from ray_caption import RayCaptionError
-from ray_caption.distributed.sizing import Node, size_inference, size_training
+from ray_caption.distributed.sizing import Node, shrink, size_inference, size_search, size_training
+from ray_caption.settings import TuneSettings
 
 GB = 2**30
 CLUSTERS = {
@@ -44,3 +45,18 @@ def test_defaults():
 def test_what_cannot_fit_is_said(nodes, workers, message):
     with pytest.raises(RayCaptionError, match=message):
         size_training(nodes, 16, workers)
+
+
+def test_trials_share_gpus_or_take_several():
+    quarters = size_search(CLUSTERS["mixed"], TuneSettings(gpu_share=0.25), 100)
+    assert (quarters.workers, quarters.resources_each) == (16, {"GPU": 0.25})
+    assert size_search(CLUSTERS["mixed"], TuneSettings(workers=3), 100).workers == 3
+    assert size_search(CLUSTERS["uneven"], TuneSettings(), 3).threads == 5
+
+
+def test_a_pool_shrinks_to_the_living_nodes():
+    pool = size_inference(CLUSTERS["mixed"], 10**6, 8)
+    assert shrink(pool, CLUSTERS["mixed"]) == pool
+    assert (smaller := shrink(pool, [Node(4, 1, GB)])).workers == 2 and smaller.feeders == 4
+    assert shrink(pool, CLUSTERS["laptop"]) is None, "a GPU job waits for a GPU"
+    assert shrink(size_inference(CLUSTERS["uneven"], 10, None), CLUSTERS["one core"]).threads == 1

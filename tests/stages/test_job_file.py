@@ -29,7 +29,7 @@ def test_values_mean_what_they_say(tmp_path):
         ("train:\n  epocs: 3", "no setting train.epocs. Did you mean train.epochs"),
         ("trian:", "Did you mean train"),
         ("train:\n  dropout: 0.1", "Did you mean model.dropout"),
-        ("train:\n  epochs: 0", "train.epochs cannot be '0'"),
+        ("train:\n  epochs: -1", "train.epochs cannot be '-1'"),
         ("train:\n  name: ../up", "train.name cannot be"),
         ("train: 3", "a section of settings is needed"),
         ("train:\n  epochs: 1\ntrain:\n  seed: 1", "line 3, gives train a second time"),

@@ -1,5 +1,6 @@
-"""The real program in a process of its own, to be killed."""
+"""The real program in a process of its own, to be watched and killed."""
 
+import ipaddress
 import subprocess
 import sys
 import time
@@ -39,3 +40,18 @@ def descendants(title, process=None):
         with suppress(psutil.Error):
             found += [child] if title in " ".join(child.cmdline()) else []
     return found
+
+
+def listening(process):
+    found = set()
+    for member in [process, *process.children(recursive=True)]:
+        try:
+            found |= {(c.laddr.ip, member.name()) for c in member.net_connections("tcp") if c.status == "LISTEN"}
+        except psutil.Error:
+            continue
+    return found
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

@@ -1,0 +1,70 @@
+"""The `submit` command."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import yaml
+
+from ray_caption.distributed.job_server import JobServer, SubmittedJob
+from ray_caption.errors import InputError
+from ray_caption.models.backbone_files import is_hub_name
+from ray_caption.models.folder import bundled_models
+from ray_caption.progress import log
+from ray_caption.settings import PATH_SETTINGS, Job
+from ray_caption.stages.job_file import load_job
+from ray_caption.stages.run import plan_stages
+from ray_caption.storage import files
+
+
+def submit(
+    job_file: files.PathLike,
+    address: str,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    wait: bool = True,
+    on_log: Callable[[str], None] | None = None,
+) -> SubmittedJob:
+    """Run a job file on the cluster whose dashboard is at `address`, with this copy of the package.
+
+    A job that fails is returned like any other: see its `exit_status`. `on_log` gets the log in pieces as it grows.
+    """
+    job = load_job(job_file, overrides or {})
+    plan_stages(job, str(job_file))
+    for key, path in _paths(job):
+        _check_path(key, path)
+    server = JobServer(address)
+    settings = yaml.safe_dump(job.model_dump(mode="json", exclude_unset=True), sort_keys=False)
+    job_id = server.submit(files.name(os.fspath(job_file)), settings)
+    if wait:
+        log.info("Submitted %s. It goes on if this command ends; `ray-caption jobs stop` ends it.", job_id)
+        for text in server.log(job_id, follow=True):
+            if on_log:
+                on_log(text)
+    return server.job(job_id)
+
+
+def _paths(job: Job) -> Iterator[tuple[str, str]]:
+    for key in PATH_SETTINGS:
+        value: Any = job
+        for name in key.split("."):
+            value = getattr(value, name)
+        yield from ((key, path) for path in ([value] if isinstance(value, str) else value or []))
+
+
+def _check_path(key: str, path: str) -> None:
+    files.refuse_other_schemes(path)
+    if files.is_s3(path):
+        if "@" in path.split("/")[2]:
+            raise InputError(f"{key} has credentials in its address. Give them to the cluster's nodes instead.")
+        return
+    is_name = (
+        is_hub_name(path)
+        if key == "extract.backbone"
+        else key.endswith(("model", "start_from")) and path in bundled_models()
+    )
+    if not os.path.isabs(path) and not is_name:
+        raise InputError(
+            f"{key} is {path}, which only this machine can see. "
+            "Use s3://, or an absolute path on a mount that all the cluster's nodes share."
+        )
