@@ -11,7 +11,9 @@ from ray_caption.errors import InputError, RayCaptionError, TemporaryError
 if TYPE_CHECKING:
     from ray_caption.stages.analyse import analyse
     from ray_caption.stages.caption import caption
+    from ray_caption.stages.captioner import BatchCaptioner, Caption, Captioner
     from ray_caption.stages.evaluate import evaluate
+    from ray_caption.stages.explain import explain
     from ray_caption.stages.export import export
     from ray_caption.stages.extract import extract
     from ray_caption.stages.prepare import prepare
@@ -23,12 +25,16 @@ if TYPE_CHECKING:
     from ray_caption.stages.tune import tune
 
 __all__ = [
+    "BatchCaptioner",
+    "Caption",
+    "Captioner",
     "InputError",
     "RayCaptionError",
     "TemporaryError",
     "analyse",
     "caption",
     "evaluate",
+    "explain",
     "export",
     "extract",
     "prepare",
@@ -44,5 +50,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Stages load on first use, because some of them import torch and Ray.
     if name in __all__:
-        return getattr(importlib.import_module(f"{__name__}.stages.{name}"), name)
+        module = name if name.islower() else "captioner"
+        return getattr(importlib.import_module(f"{__name__}.stages.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -39,7 +39,16 @@ class Section(BaseModel):
         return self.model_dump(exclude_unset=True)
 
 
-class PrepareSettings(Section):
+class ColumnSettings(Section):
+    """What `prepare` and `evaluate` share."""
+
+    image_column: str | None = None
+    """In a table of captions, the column that names the photos. Default: the one with a usual name."""
+    caption_column: str | None = None
+    """The column of captions. Numbered ones, such as `text_1` and `text_2`, are all read."""
+
+
+class PrepareSettings(ColumnSettings):
     datasets: Locations = []
     """Annotation files, or folders that hold them."""
     images: Location | None = None
@@ -207,7 +216,7 @@ class TrainSettings(Section):
     """The epochs of a last phase, which rewards the decoder's own captions by their CIDEr-D."""
     self_critical_rate: PositiveFloat = 2e-4
     """The peak of that phase's one-cycle schedule."""
-    self_critical_samples: Annotated[int, Field(ge=2)] = 5
+    self_critical_samples: Annotated[int, Field(ge=2, le=64)] = 5
     """The captions drawn for each image. Each is compared with the others."""
     label_smoothing: Share = 0.1
     """The probability that the loss spreads over all words."""
@@ -257,12 +266,24 @@ class DecodingSettings(Section):
 
     beam_size: Annotated[int, Field(ge=1, le=64)] = 3
     """Captions kept alive at each step of the search."""
+    min_words: PositiveInt = 1
+    """The shortest caption."""
     max_words: PositiveInt = 20
     """The longest caption."""
+    length_penalty: Annotated[float, Field(ge=0, le=3)] = 0
+    """Captions are ranked by log-probability over length to this power. Higher gives longer ones; try 1."""
     no_repeats: bool = True
     """No three words in a row come twice in a caption."""
-    alternatives: Annotated[int, Field(ge=0)] = 0
-    """Runners-up to store; fewer than `beam_size`."""
+    alternatives: Annotated[int, Field(ge=0, le=63)] = 0
+    """Further captions to store. Without `sample`, they are the runners-up, and fewer than `beam_size`."""
+    sample: bool = False
+    """Draw each word at random from the ten likeliest, in place of searching."""
+    temperature: PositiveFloat = 1
+    """With `sample`, lower is safer and higher is more varied."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    """With `sample`, the same seed gives a photo the same captions, whatever the batch or the worker."""
+    sentence_case: bool = False
+    """Begin with a capital and end with a full stop, as alt text should."""
 
 
 class CaptionSettings(DecodingSettings, BatchSettings):
@@ -290,7 +311,7 @@ class CaptionSettings(DecodingSettings, BatchSettings):
     """Delete the output's captions first."""
 
 
-class EvaluateSettings(Section):
+class EvaluateSettings(ColumnSettings):
     captions: Location | None = None
     """A caption output or a COCO results file. Default in a job: `caption.output`."""
     references: Location | None = None

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from ray_caption.data import containers
-from ray_caption.data.uris import Address, parse_uri
+from ray_caption.data.uris import Address, file_uri, parse_uri
 from ray_caption.errors import InputError
+from ray_caption.settings import BatchSettings
 from ray_caption.storage import files
 from ray_caption.storage.entries import FileInfo, FileTooLargeError
 
@@ -30,6 +31,15 @@ class _Item(NamedTuple):
 class Content(NamedTuple):
     data: bytes | OSError
     version: str | None
+
+
+def read_image(name: str) -> bytes:
+    """One image, by its path or its `uri`."""
+    uri = name if name.startswith(("tar://", "parquet://", "file://")) else file_uri(files.resolve(name))
+    ((data, _),) = read_items(pa.Table.from_pylist([{"uri": uri}], containers.ITEMS), 1, BatchSettings().max_bytes)
+    if isinstance(data, OSError):
+        raise data
+    return data
 
 
 def read_items(items: pa.Table, reads_in_flight: int, max_bytes: int) -> Iterator[Content]:

@@ -9,7 +9,9 @@ import ray_caption
 from ray_caption.cli import jobs, results
 from ray_caption.cli.options import (
     AsJson,
+    CaptionColumn,
     Config,
+    ImageColumn,
     JobFile,
     Precision,
     RetryFailed,
@@ -20,7 +22,7 @@ from ray_caption.cli.options import (
     WorkDir,
     Workers,
 )
-from ray_caption.progress import log
+from ray_caption.progress import counted, log
 
 if TYPE_CHECKING:
     from ray_caption.settings import Job
@@ -100,7 +102,7 @@ def caption(
 def export(
     output: Annotated[str, Argument(metavar="OUTPUT", help="A folder that `caption` wrote.")],
     format: Annotated[
-        str, Option("--format", metavar="FORMAT", help="jsonl, csv, parquet, coco or sidecar.")
+        str, Option("--format", metavar="FORMAT", help="jsonl, csv, parquet, coco, sidecar, or html for a gallery.")
     ] = "jsonl",
     dest: Annotated[
         str | None, Option("--dest", "-o", metavar="DEST", help="Default: standard output; sidecars beside the images.")
@@ -111,6 +113,21 @@ def export(
 ) -> None:
     """Write captions as other tools want them."""
     log.info("Rows exported: %s", f"{ray_caption.export(output, format, dest, since=since, overwrite=overwrite):,}")
+
+
+@app.command()
+def explain(
+    images: Annotated[list[str], Argument(metavar="IMAGE...", help="Photos, or any input of `caption`; 100 at most.")],
+    output: Annotated[str, Option("--output", "-o", metavar="PAGE.html", help="The page to write.")],
+    model: Annotated[str | None, Option("--model", metavar="MODEL", help="A model folder or a bundled name.")] = None,
+    topics: Annotated[str | None, Option(metavar="FILE", help="Each image's topics, in place of the model's.")] = None,
+    sets: Sets = None,
+    verbose: Verbose = False,
+) -> None:
+    """Show the attention, the topics and the gate behind each word, on one page. --set takes decoding settings."""
+    decoding = _job(["caption"], None, sets).caption.given()
+    count = ray_caption.explain(images, output, model=model, topics=topics, **decoding)
+    log.info("%s shows %s", output, counted(count, "photo"))
 
 
 @app.command()
@@ -127,15 +144,18 @@ def status(
 def prepare(
     workdir: Annotated[str, Option("--output", "-o", metavar="WORKDIR", help="The work folder.")],
     datasets: Annotated[
-        list[str] | None, Argument(metavar="DATASET...", help="Flickr8k's folder, COCO JSON or Karpathy JSON.")
+        list[str] | None, Argument(metavar="DATASET...", help="A table, JSON or shard of captions, or a folder.")
     ] = None,
     images: Annotated[str | None, Option(metavar="DIR", help="The photos, if not beside the annotations.")] = None,
+    image_column: ImageColumn = None,
+    caption_column: CaptionColumn = None,
     config: Config = None,
     sets: Sets = None,
     verbose: Verbose = False,
 ) -> None:
     """Read and merge annotations, and build the vocabulary."""
-    chosen = _job(["prepare"], config, sets, datasets=datasets or None, images=images).prepare
+    columns = {"image_column": image_column, "caption_column": caption_column}
+    chosen = _job(["prepare"], config, sets, datasets=datasets or None, images=images, **columns).prepare
     results.show("prepare", ray_caption.prepare(workdir=workdir, **chosen.model_dump()))
 
 
@@ -204,6 +224,8 @@ def evaluate(
     captions: Annotated[str, Argument(metavar="CAPTIONS", help="A caption output or a COCO results file.")],
     references: Annotated[str, Argument(metavar="REFERENCES", help="Annotations or a work folder.")],
     split: Split = None,
+    image_column: ImageColumn = None,
+    caption_column: CaptionColumn = None,
     intervals: Annotated[bool, Option("--intervals", help="Add CIDEr's 95% bootstrap interval.")] = False,
     spice: Annotated[bool, Option("--spice", help="Add SPICE and its subcategories.")] = False,
     corenlp: Annotated[str | None, Option(metavar="DIR", help="Stanford CoreNLP 3.6.0, which SPICE needs.")] = None,
@@ -211,7 +233,8 @@ def evaluate(
     verbose: Verbose = False,
 ) -> None:
     """Score captions: BLEU-1 to 4, METEOR, ROUGE-L and CIDEr."""
-    scores = ray_caption.evaluate(captions, references, split=split, intervals=intervals, spice=spice, corenlp=corenlp)
+    flags = {"image_column": image_column, "caption_column": caption_column, "spice": spice, "corenlp": corenlp}
+    scores = ray_caption.evaluate(captions, references, split=split, intervals=intervals, **flags)
     results.show("json" if as_json else "evaluate", scores)
 
 

@@ -25,4 +25,6 @@ Precision = Annotated[
 RunName = Annotated[str | None, Option(metavar="RUN", help="The run's folder in WORKDIR/runs. Default: default.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Split = Annotated[str | None, Option(metavar="NAME", help="Of a corpus, only train, val or test.")]
+ImageColumn = Annotated[str | None, Option(metavar="NAME", help="A table's column of photos, if its name is unusual.")]
+CaptionColumn = Annotated[str | None, Option(metavar="NAME", help="A table's column of captions.")]
 JobFile = Annotated[str, Argument(metavar="JOB.yaml", help="A job file.")]

@@ -50,7 +50,10 @@ def _splits(images: dict[str, int]) -> str:
 
 
 def _corpus(summary: "CorpusSummary") -> Iterator[str]:
-    yield f"{_splits(summary.images)}, {counted(summary.captions, 'caption')}, {counted(summary.words, 'word')}"
+    yield f"{_splits(summary.images)}, {counted(summary.captions, 'caption')}"
+    yield f"Vocabulary: {counted(summary.words, 'word')}, which make up {summary.known_share:.0%} of the training text"
+    yield f"Topics: {counted(len(summary.topics), 'word')}, such as {', '.join(summary.topics[:8])}"
+    yield f"Images left out: {', '.join(f'{count:,} {cause}' for cause, count in summary.dropped.items()) or 'none'}"
 
 
 def _topics(summary: "TopicSummary") -> Iterator[str]:

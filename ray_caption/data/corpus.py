@@ -1,12 +1,13 @@
 """From datasets to one corpus: find each photo, settle its split, and merge."""
 
+import functools
 import hashlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ray_caption.data.annotations import AnnotatedImage, Dataset
-from ray_caption.data.uris import file_uri, is_image_name
+from ray_caption.data.annotations.dataset import AnnotatedImage, Dataset
+from ray_caption.data.photo_finder import PhotoFinder
 from ray_caption.errors import InputError
 from ray_caption.progress import counted, log
 from ray_caption.settings import PrepareSettings
@@ -28,12 +29,21 @@ def hash_fraction(text: str, purpose: str) -> float:
     return int.from_bytes(hashlib.sha256(f"{purpose}:{text}".encode()).digest()[:6]) / 2**48
 
 
-def build_corpus(datasets: Sequence[tuple[Dataset, str]], settings: PrepareSettings) -> list[CorpusImage]:
-    """Merge datasets, each given with the folder in which to look for its photos."""
+def build_corpus(
+    datasets: Sequence[tuple[Dataset, str]], settings: PrepareSettings
+) -> tuple[list[CorpusImage], Counter[str]]:
+    """Merge datasets, each given with the folder to search for its photos. Also counts what is left out, by cause."""
     by_uri: dict[str, CorpusImage] = {}
-    taken_ids: set[str] = set()
+    taken_ids, dropped, finder_for = set[str](), Counter[str](), functools.cache(PhotoFinder)
     for dataset, folder in datasets:
-        for image, uri, split in _place(dataset, folder, settings):
+        located = _locate(dataset, finder_for(folder), folder if settings.images else _home(dataset))
+        has_splits = any(image.split for image in dataset.images)
+        dropped["without a caption"] += dataset.uncaptioned
+        dropped["not found"] += len(dataset.images) - len(located)
+        for image, uri in located:
+            if (split := image.split if has_splits else _split_by_hash(image.id, settings)) is None:
+                dropped["in no split"] += 1
+                continue
             if known := by_uri.get(uri):
                 known.captions += [caption for caption in image.captions if caption not in known.captions]
                 # A photo that any dataset holds out must stay out of training.
@@ -45,16 +55,11 @@ def build_corpus(datasets: Sequence[tuple[Dataset, str]], settings: PrepareSetti
                 image_id = f"{dataset.name}{copy}/{image.id}"
             taken_ids.add(image_id)
             by_uri[uri] = CorpusImage(image_id, uri, split, list(image.captions))
-    return list(by_uri.values())
+    return list(by_uri.values()), +dropped
 
 
-def _place(dataset: Dataset, folder: str, settings: PrepareSettings) -> list[tuple[AnnotatedImage, str, str]]:
-    located = _locate(dataset, folder)
-    if not any(image.split for image in dataset.images):
-        return [(image, uri, _split_by_hash(image.id, settings)) for image, uri in located]
-    if unsplit := sum(image.split is None for image, _ in located):
-        log.info("%s: left out %s in no split", files.name(dataset.path), counted(unsplit, "image"))
-    return [(image, uri, image.split) for image, uri in located if image.split]
+def _home(dataset: Dataset) -> str:
+    return dataset.path if dataset.name == "folder" else files.parent(dataset.path)
 
 
 def _split_by_hash(image_id: str, settings: PrepareSettings) -> str:
@@ -63,36 +68,14 @@ def _split_by_hash(image_id: str, settings: PrepareSettings) -> str:
     return "test" if fraction < settings.test_share else "val" if 1 - fraction <= settings.val_share else "train"
 
 
-def _locate(dataset: Dataset, folder: str) -> list[tuple[AnnotatedImage, str]]:
-    paths = _photos_by_name(folder)
-    wanted = [image.file.strip().replace("\\", "/").removeprefix("./") for image in dataset.images]
-    claims = Counter(map(files.name, set(wanted)))
-    found = (_match(file, paths.get(files.name(file), []), claims[files.name(file)]) for file in wanted)
-    matches = list(zip(dataset.images, found, strict=True))
-    missing = [image.file or f"id {image.id}" for image, path in matches if path is None]
+def _locate(dataset: Dataset, finder: PhotoFinder, home: str) -> list[tuple[AnnotatedImage, str]]:
+    matches = list(zip(dataset.images, finder.uris(dataset, home), strict=True))
+    missing = [image.file or f"id {image.id}" for image, uri in matches if uri is None]
     if len(missing) > len(matches) / 2:
         raise InputError(
-            f"{len(missing):,} of the {counted(len(matches), 'photo')} in {dataset.path} are not under {folder} "
+            f"{len(missing):,} of the {counted(len(matches), 'photo')} in {dataset.path} are not under {finder.folder} "
             f"({', '.join(missing[:3])}). Say where they are with --images."
         )
     if missing:
         log.warning("%s: %s not found: %s", dataset.path, counted(len(missing), "photo"), ", ".join(missing[:3]))
-    resolve_file = files.resolver()
-    return [(image, file_uri(resolve_file(path))) for image, path in matches if path]
-
-
-def _photos_by_name(folder: str) -> dict[str, list[str]]:
-    paths = defaultdict(list)
-    for info in files.walk(folder, lambda path, error: None):
-        if is_image_name(info.path):
-            paths[files.name(info.path)].append(info.path)
-    return paths
-
-
-def _match(file: str, namesakes: list[str], claims: int) -> str | None:
-    candidates = [path for path in namesakes if path.endswith("/" + file.lstrip("/"))]
-    # The photo may have moved to another folder, unless a namesake there could be another entry's.
-    candidates = candidates or (namesakes if claims == 1 else [])
-    if len(candidates) > 1:
-        raise InputError(f"{file} could be {candidates[0]} or {candidates[1]}. Name the right folder with --images.")
-    return candidates[0] if candidates else None
+    return [(image, uri) for image, uri in matches if uri]

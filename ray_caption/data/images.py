@@ -28,19 +28,39 @@ class TooManyPixelsError(ValueError):
 def decode_image(data: bytes, options: DecodeOptions) -> bytes:
     """The upright first frame, squashed to `size` x `size` RGB bytes. Raises on anything unreadable."""
     with warnings.catch_warnings(action="ignore"), _open(data) as image:
-        if image.width * image.height > options.max_pixels:
-            raise TooManyPixelsError(
-                f"the image has {image.width:,} x {image.height:,} pixels; the limit is {options.max_pixels:,}"
-            )
-        square = (options.size, options.size)
-        image.draft(None, square)  # A large JPEG then decodes at down to an eighth of its size.
-        image.load()
-        with suppress(Exception):  # Broken EXIF is no reason to lose a photo.
-            ImageOps.exif_transpose(image, in_place=True)
-        small = _to_rgb_or_rgba(image).resize(square, Image.Resampling[options.interpolation.upper()], reducing_gap=3)
-    if small.mode == "RGBA":
-        small = Image.alpha_composite(Image.new("RGBA", square, "white"), small).convert("RGB")
-    return small.tobytes()
+        return square_pixels(image, options)
+
+
+def square_pixels(image: Image.Image, options: DecodeOptions) -> bytes:
+    square = (options.size, options.size)
+    _load_upright(image, square, options.max_pixels)
+    small = _to_rgb_or_rgba(image).resize(square, Image.Resampling[options.interpolation.upper()], reducing_gap=3)
+    return _on_white(small).tobytes()
+
+
+def upright_preview(data: bytes, longest_side: int, max_pixels: int) -> Image.Image:
+    """A small RGB copy in the photo's own shape."""
+    with _open(data) as image:
+        _load_upright(image, box := (longest_side, longest_side), max_pixels)
+        (small := _to_rgb_or_rgba(image).copy()).thumbnail(box)
+    return _on_white(small)
+
+
+def _load_upright(image: Image.Image, wanted: tuple[int, int], max_pixels: int) -> None:
+    if image.width * image.height > max_pixels:
+        raise TooManyPixelsError(
+            f"the image has {image.width:,} x {image.height:,} pixels; the limit is {max_pixels:,}"
+        )
+    image.draft(None, wanted)  # A large JPEG then decodes at down to an eighth of its size.
+    image.load()
+    with suppress(Exception):  # Broken EXIF is no reason to lose a photo.
+        ImageOps.exif_transpose(image, in_place=True)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.mode != "RGBA":
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
 def _open(data: bytes) -> Image.Image:

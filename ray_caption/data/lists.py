@@ -17,9 +17,10 @@ from ray_caption.storage.tables import open_parquet
 
 LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".parquet")
 
-_URI_COLUMNS = ("uri", "s3uri", "imageuri", "path", "filepath", "imagepath", "filename", "file", "image", "url")
+URI_COLUMNS = ("uri", "s3uri", "imageuri", "path", "filepath", "imagepath", "filename", "file", "image", "url")
 _BATCH_ROWS = 16_384
-_HEADER_WITHIN_LINES = 20
+HEADER_WITHIN_LINES = 20
+SEPARATORS = ",;\t|"
 
 
 def extra_columns(path: str) -> pa.Schema:
@@ -63,9 +64,13 @@ def _speller(base: str) -> Callable[[str | None], str | None]:
     return spell
 
 
+def plain_name(column: str) -> str:
+    return "".join(filter(str.isalnum, column.lower()))
+
+
 def _uri_column(names: Sequence[str]) -> int | None:
-    plain = ["".join(filter(str.isalnum, name.lower())) for name in names]
-    return next((plain.index(name) for name in _URI_COLUMNS if name in plain), None)
+    plain = list(map(plain_name, names))
+    return next((plain.index(name) for name in URI_COLUMNS if name in plain), None)
 
 
 def _no_uri_column(path: str) -> InputError:
@@ -99,10 +104,10 @@ def _read_lines(path: str) -> Iterator[pa.Table]:
 
 def _find_header(path: str, text: TextIO) -> tuple[int, str, list[str]]:
     """Read past any title rows. Returns the header's line number, the separator and the column names."""
-    for number, line in enumerate(itertools.islice(text, _HEADER_WITHIN_LINES), 1):
+    for number, line in enumerate(itertools.islice(text, HEADER_WITHIN_LINES), 1):
         readings = [
             (separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
-            for separator in ",;\t|"
+            for separator in SEPARATORS
         ]
         separator, cells = max(readings, key=lambda reading: len(reading[1]))
         if (column := _uri_column(cells)) is not None:

@@ -33,7 +33,10 @@ def open_text(path: str, newline: str | None) -> Iterator[TextIO]:
 
 
 def read_text(path: str) -> str:
-    data = files.read_bytes(path)
+    return decode_text(files.read_bytes(path), path)
+
+
+def decode_text(data: bytes, path: str) -> str:
     try:
         return data.decode(detect_encoding(data))
     except UnicodeDecodeError as error:

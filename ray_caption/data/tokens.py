@@ -19,3 +19,7 @@ def tokenize(text: str) -> list[str]:
 
 def detokenize(tokens: Iterable[str]) -> str:
     return re.sub(rf" (?={_CLITIC})", "", " ".join(tokens))
+
+
+def sentence_case(caption: str) -> str:
+    return caption and f"{caption[0].upper()}{caption[1:]}."

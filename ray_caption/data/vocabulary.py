@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ray_caption.data.tokens import detokenize, tokenize
+from ray_caption.data.tokens import detokenize
 
 SPECIAL_TOKENS = ("<pad>", "<start>", "<end>", "<unk>")
 PAD, START, END, UNKNOWN = range(len(SPECIAL_TOKENS))
@@ -16,8 +16,7 @@ class Vocabulary:
         self._ids = {token: index for index, token in enumerate(self.tokens)}
 
     @classmethod
-    def from_captions(cls, captions: Iterable[str], min_count: int) -> "Vocabulary":
-        counts = Counter(token for caption in captions for token in tokenize(caption))
+    def from_counts(cls, counts: Counter[str], min_count: int) -> "Vocabulary":
         return cls(sorted((word for word in counts if counts[word] >= min_count), key=lambda w: (-counts[w], w)))
 
     def __len__(self) -> int:

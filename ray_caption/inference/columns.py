@@ -1,9 +1,10 @@
 """The models that batch actors run: pixels in, Arrow columns out."""
 
 import sys
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,16 +12,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ray_caption.data.tokens import sentence_case
 from ray_caption.data.topic_files import GivenTopics
 from ray_caption.data.vocabulary import UNKNOWN
 from ray_caption.errors import RayCaptionError
 from ray_caption.inference.engine import Engine
 from ray_caption.inference.grids import GridEncoder, grid_encoder
 from ray_caption.models.backbone_files import BackboneFiles
+from ray_caption.models.beam_search import Found, beam_search
 from ray_caption.models.captioning_model import CaptioningModel, topic_ids
 from ray_caption.models.devices import float_type
 from ray_caption.models.ensemble import Ensemble
 from ray_caption.models.folder import StoredModel
+from ray_caption.models.replay import replay
+from ray_caption.models.sampling import sample
 from ray_caption.models.topic_extractor import best_topics
 from ray_caption.progress import log
 from ray_caption.settings import DecodingSettings, TopicSettings
@@ -79,6 +84,14 @@ class FeatureColumns(_Columns):
         return columns
 
 
+class Trace(NamedTuple):
+    caption: str
+    words: list[str]
+    topics: list[str]
+    weights: dict[str, NDArray[np.float32]]
+    """By kind, a row for each word."""
+
+
 class _Member(NamedTuple):
     model: CaptioningModel
     topics_from: str
@@ -114,15 +127,9 @@ class CaptionColumns(_Columns):
         self._ensemble = Ensemble([member.model.decoder for member in self._members])
 
     def compute(self, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]:
-        grids = {key: encode(pixels).to(self._dtype) for key, encode in self._encoders.items()}
-        topics = [self._topics(member, grids, uris) for member in self._members]
-        encoded = tuple(
-            member.model.decoder.encode(grids[member.grids_from], own)
-            for member, own in zip(self._members, topics, strict=True)
-        )
-        first = self._members[0].model
-        found, tokens = first.search(self._ensemble, encoded, self._decoding), first.vocabulary.tokens
-        texts = [list(map(first.vocabulary.text, beams)) for beams in found.tokens.tolist()]
+        _, topics, found = self._decode(pixels, uris)
+        tokens = self._members[0].model.vocabulary.tokens
+        texts = [list(map(self._text, beams)) for beams in found.tokens.tolist()]
         seen = [[tokens[i] for i in dict.fromkeys(ids) if i != UNKNOWN] for ids in torch.cat(topics, dim=1).tolist()]
         return {
             "caption": pa.array([best for best, *_ in texts], pa.string()),
@@ -130,6 +137,32 @@ class CaptionColumns(_Columns):
             "topics": pa.array(seen, pa.list_(pa.string())),
             "alternatives": pa.array([list(filter(None, others)) for _, *others in texts], pa.list_(pa.string())),
         }
+
+    @torch.inference_mode()
+    def trace(self, pixels: NDArray[np.uint8], uri: str) -> Trace:
+        """Of one image. In an ensemble, the weights are the first model's."""
+        encoded, topics, found = self._decode(pixels, [uri])
+        best, tokens = found.tokens[:, 0], self._members[0].model.vocabulary.tokens
+        weights = {kind: values[0].numpy() for kind, values in replay(self._ensemble, encoded, best).items()}
+        words = [tokens[word] for word in best[0].tolist() if word > UNKNOWN]
+        return Trace(self._text(best[0].tolist()), words, [tokens[topic] for topic in topics[0][0].tolist()], weights)
+
+    def _decode(self, pixels: NDArray[np.uint8], uris: Sequence[str]) -> tuple[tuple[Any, ...], list[Tensor], Found]:
+        grids = {key: encode(pixels).to(self._dtype) for key, encode in self._encoders.items()}
+        topics = [self._topics(member, grids, uris) for member in self._members]
+        encoded = tuple(
+            member.model.decoder.encode(grids[member.grids_from], own)
+            for member, own in zip(self._members, topics, strict=True)
+        )
+        no_ending = self._members[0].model.no_ending
+        if not self._decoding.sample:
+            return encoded, topics, beam_search(self._ensemble, encoded, no_ending, self._decoding)
+        seeds = [zlib.crc32(image.tobytes()) for image in pixels]
+        return encoded, topics, sample(self._ensemble, encoded, no_ending, self._decoding, seeds)
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        text = self._members[0].model.vocabulary.text(tokens)
+        return sentence_case(text) if self._decoding.sentence_case else text
 
     def _topics(self, member: _Member, grids: dict[str, Tensor], uris: Sequence[str]) -> Tensor:
         if not member.model.description.settings.sees_topics:

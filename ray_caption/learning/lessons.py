@@ -30,15 +30,17 @@ def imitation(task: TrainingTask, model: CaptioningModel) -> Lessons:
 def self_criticism(task: TrainingTask, model: CaptioningModel, dtype: torch.dtype) -> Lessons:
     """Rennie et al. (CVPR 2017), with Luo's baseline (2020): the mean reward of the image's other samples."""
     count, tokens = task.run.train.self_critical_samples, model.vocabulary.tokens
+    decoding = DecodingSettings(sample=True, alternatives=count - 1)
     # Without the end token in the reward, it would pay to stop on a fragment such as "with a".
     references = [[[*tokenize(text), SPECIAL_TOKENS[END]] for text in texts] for texts in task.captions]
     reward = CiderReward(references[image] for image in task.training)
 
     def lesson(images: Indices, grids: Tensor) -> Batch:
         topics = torch.tensor(task.topics[images], device=grids.device)
+        seeds = torch.randint(2**62, images.shape).tolist()
         with torch.no_grad(), autocast(grids.device, dtype):
             encoded = model.decoder.eval().encode(grids, topics)
-            drawn = sample(model.decoder, encoded, model.no_ending, count, DecodingSettings()).tolist()
+            drawn = sample(model.decoder, encoded, model.no_ending, decoding, seeds).tokens.tolist()
         model.decoder.train()
         captions = [[[START, *(word for word in row if word != PAD)] for row in rows] for rows in drawn]
         spelled = ([[tokens[word] for word in caption[1:]] for caption in own] for own in captions)

@@ -22,7 +22,10 @@ class Found(NamedTuple):
     """(B, beams). -inf where fewer captions exist than beams."""
 
     def mean_log_probability(self) -> Tensor:
-        return self.log_probability / (self.tokens != PAD).sum(dim=2).clamp_min(1)
+        return self.merit(1)
+
+    def merit(self, length_penalty: float) -> Tensor:
+        return self.log_probability / (self.tokens != PAD).sum(dim=2).clamp_min(1) ** length_penalty
 
 
 @torch.inference_mode()
@@ -50,7 +53,7 @@ def beam_search(decoder: Searchable[Encoded], encoded: Encoded, no_ending: Tenso
         bar = torch.cat([scores, endings], dim=1).topk(beams).values[:, -1:]
         ended = tokens.clone()
         ended[:, :, length] = END
-        finished = _best(finished, Found(ended, endings.masked_fill(endings < bar, IMPOSSIBLE)), keep)
+        finished = _best(finished, Found(ended, endings.masked_fill(endings < bar, IMPOSSIBLE)), decoding)
 
         parents, words = chosen // len(no_ending), chosen % len(no_ending)
         tokens = tokens.take_along_dim(parents[:, :, None], dim=1)
@@ -59,7 +62,8 @@ def beam_search(decoder: Searchable[Encoded], encoded: Encoded, no_ending: Tenso
 
         if device.type == "cpu" or (length + 1) % _GPU_STEPS_BETWEEN_LOOKS == 0:
             # Scores only fall, so an image whose beams are behind its finished captions can leave the batch.
-            going = (scores[:, 0] > finished.log_probability[:, -1]).nonzero().flatten()
+            at_best = scores[:, 0] / max_words**decoding.length_penalty
+            going = (at_best > finished.merit(decoding.length_penalty)[:, -1]).nonzero().flatten()
             if len(going) == 0:
                 break
             if len(going) < len(places):
@@ -71,10 +75,11 @@ def beam_search(decoder: Searchable[Encoded], encoded: Encoded, no_ending: Tenso
 
     # Unfinished captions count only for an image with no finished one.
     unfinished = Found(tokens, scores.masked_fill(finished.log_probability[:, :1].isfinite(), IMPOSSIBLE))
-    results.tokens[places], results.log_probability[places] = _best(finished, unfinished, keep)
+    results.tokens[places], results.log_probability[places] = _best(finished, unfinished, decoding)
     return results._replace(tokens=results.tokens.masked_fill(results.log_probability.isinf()[:, :, None], PAD))
 
 
-def _best(first: Found, second: Found, keep: int) -> Found:
-    scores, order = torch.cat([first.log_probability, second.log_probability], dim=1).topk(keep)
-    return Found(torch.cat([first.tokens, second.tokens], dim=1).take_along_dim(order[:, :, None], dim=1), scores)
+def _best(first: Found, second: Found, decoding: DecodingSettings) -> Found:
+    both = Found(*(torch.cat(parts, dim=1) for parts in zip(first, second, strict=True)))
+    order = both.merit(decoding.length_penalty).topk(1 + decoding.alternatives).indices
+    return Found(both.tokens.take_along_dim(order[:, :, None], dim=1), both.log_probability.gather(1, order))

@@ -12,7 +12,6 @@ from ray_caption.data.vocabulary import UNKNOWN, Vocabulary
 from ray_caption.errors import InputError
 from ray_caption.models.attfcn import SemanticAttention
 from ray_caption.models.beam_search import Found, beam_search
-from ray_caption.models.decoder import Searchable
 from ray_caption.models.folder import TUNED, ModelDescription, StoredModel
 from ray_caption.models.simnet import SimNet
 from ray_caption.models.topic_extractor import best_topics, build_extractor
@@ -67,8 +66,4 @@ class CaptioningModel(nn.Module):
 
     def caption(self, grids: Tensor, decoding: DecodingSettings, topics: Tensor | None = None) -> Found:
         encoded = self.decoder.encode(grids, self.see_topics(grids) if topics is None else topics)
-        return self.search(self.decoder, encoded, decoding)
-
-    def search(self, decoder: Searchable[Any], encoded: Any, decoding: DecodingSettings) -> Found:
-        """Search this model's vocabulary."""
-        return beam_search(decoder, encoded, self.no_ending, decoding)
+        return beam_search(self.decoder, encoded, self.no_ending, decoding)

@@ -1,9 +1,13 @@
 """Drawing captions at random, each word by its probability."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from ray_caption.data.vocabulary import END, PAD, START
+from ray_caption.models.beam_search import Found
 from ray_caption.models.decoder import Encoded, Searchable
 from ray_caption.models.word_rules import forbid_
 from ray_caption.settings import DecodingSettings
@@ -14,22 +18,28 @@ _LIKELIEST = 10
 
 @torch.no_grad()
 def sample(
-    decoder: Searchable[Encoded], encoded: Encoded, no_ending: Tensor, count: int, decoding: DecodingSettings
-) -> Tensor:
-    """(B, count, length): the words, then END if the caption finished, then PAD."""
+    decoder: Searchable[Encoded], encoded: Encoded, no_ending: Tensor, decoding: DecodingSettings, seeds: Sequence[int]
+) -> Found:
+    """Each image's captions, in the order drawn. They depend on its own seed, and not on its batch."""
+    count, choices = 1 + decoding.alternatives, min(_LIKELIEST, len(no_ending))
+    shape = (count, decoding.max_words, choices)
+    noise = np.concatenate([np.random.default_rng((decoding.seed, seed)).gumbel(size=shape) for seed in seeds])
+    gumbel = torch.tensor(noise, dtype=torch.float32, device=no_ending.device)
     state = decoder.start(encoded, count)
-    tokens = torch.full((len(state[0]), decoding.max_words), PAD, device=no_ending.device)
+    tokens = torch.full(noise.shape[:2], PAD, device=no_ending.device)
     words, ended = torch.full_like(tokens[:, 0], START), torch.zeros_like(tokens[:, 0], dtype=torch.bool)
+    totals = torch.zeros_like(gumbel[:, 0, 0])
     for length in range(decoding.max_words):
         scores, state, _ = decoder.step(encoded, state, words)
         forbid_(scores, tokens[:, :length], no_ending, decoding)
-        best = scores.topk(min(_LIKELIEST, scores.shape[1]))
+        best = scores.topk(choices)
         # The best of scores under Gumbel noise is a draw from their softmax.
-        drawn = (best.values - torch.empty_like(best.values).exponential_().log()).argmax(dim=1, keepdim=True)
-        words = best.indices.gather(1, drawn).squeeze(1)
-        words.masked_fill_(best.values[:, 0].isinf(), END)  # In a tiny vocabulary, the rules can leave no word.
+        drawn = (best.values / decoding.temperature + gumbel[:, length]).argmax(dim=1, keepdim=True)
+        score, words = (each.gather(1, drawn).squeeze(1) for each in best)
+        words.masked_fill_(score.isinf(), END)  # In a tiny vocabulary, the rules can leave no word.
         tokens[:, length] = words.masked_fill(ended, PAD)
+        totals += score.masked_fill(ended | score.isinf(), 0)
         ended |= words == END
         if ended.all():
             break
-    return tokens.unflatten(0, (-1, count))
+    return Found(tokens.unflatten(0, (-1, count)), totals.view(-1, count))

@@ -28,7 +28,11 @@ def cannot_end_on(vocabulary: Vocabulary) -> Tensor:
 def forbid_(scores: Tensor, written: Tensor, no_ending: Tensor, decoding: DecodingSettings) -> None:
     """Rule out, in `scores` (..., vocabulary), whatever must not follow the words `written` (..., length)."""
     length = written.shape[-1]
-    endings = scores[..., END].masked_fill(no_ending[written[..., -1]], IMPOSSIBLE) if length else IMPOSSIBLE
+    endings = (
+        scores[..., END].masked_fill(no_ending[written[..., -1]], IMPOSSIBLE)
+        if length >= decoding.min_words
+        else IMPOSSIBLE
+    )
     scores[..., : len(SPECIAL_TOKENS)] = IMPOSSIBLE
     if length == decoding.max_words - 1:
         scores.masked_fill_(no_ending, IMPOSSIBLE)

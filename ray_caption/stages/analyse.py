@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ray_caption.data.corpus import SPLITS
 from ray_caption.data.topic_words import choose_topic_words, word_class
-from ray_caption.data.vocabulary import END, START
+from ray_caption.data.vocabulary import END
 from ray_caption.errors import InputError
 from ray_caption.learning.grid_store import Indices, Store
 from ray_caption.learning.history import MODEL_FOLDER, RUN_FILE, TrainingRun
@@ -20,8 +20,10 @@ from ray_caption.learning.windows import ordered_windows, read_here, stream_batc
 from ray_caption.metrics.scores import cider_by_image, interval
 from ray_caption.metrics.topics import topic_quality
 from ray_caption.models.backbone import Backbone
+from ray_caption.models.beam_search import beam_search
 from ray_caption.models.captioning_model import CaptioningModel, topic_ids
 from ray_caption.models.folder import StoredModel, load_model
+from ray_caption.models.replay import replay
 from ray_caption.settings import DecodingSettings
 from ray_caption.stages.examples import Examples, load_examples
 from ray_caption.stages.training_task import stored_topics
@@ -72,7 +74,7 @@ def analyse(workdir: files.PathLike, *, name: str = "default", split: str = "val
     for batch, grids in _grids(stored, examples, images, device):
         topics = torch.tensor([topic_ids(model.vocabulary, seen[image], run.model.topics) for image in batch])
         encoded = model.decoder.encode(grids, topics.to(device))
-        tokens = model.search(model.decoder, encoded, DecodingSettings()).tokens[:, 0]
+        tokens = beam_search(model.decoder, encoded, model.no_ending, DecodingSettings()).tokens[:, 0]
         captions += map(model.vocabulary.text, tokens.tolist())
         for word, gate in _gates(model, encoded, tokens):
             gates[word].append(gate)
@@ -109,12 +111,8 @@ def _grids(
 
 def _gates(model: CaptioningModel, encoded: object, tokens: Tensor) -> Iterator[tuple[str, float]]:
     """Each word of the captions, with the gate under which it was written."""
-    state, words = model.decoder.start(encoded, 1), torch.full_like(tokens[:, 0], START)
-    for written in tokens.T:
-        _, state, attention = model.decoder.step(encoded, state, words)
-        if "gate" not in attention:
-            return
-        for word, gate in zip((words := written).tolist(), attention["gate"].flatten().tolist(), strict=True):
+    if (gates := replay(model.decoder, encoded, tokens).get("gate")) is not None:
+        for word, gate in zip(tokens[:, : gates.shape[1]].flatten().tolist(), gates.flatten().tolist(), strict=True):
             if word > END:
                 yield model.vocabulary.tokens[word], gate
 

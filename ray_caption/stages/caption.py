@@ -14,12 +14,10 @@ from ray_caption.data.topic_files import GivenTopics, read_topics
 from ray_caption.distributed.scope import ray_scope
 from ray_caption.distributed.work import ImageWork, check_paths, check_precision, index_containers
 from ray_caption.errors import InputError
-from ray_caption.models.backbone_files import BackboneFiles, fetch_pinned_backbone
-from ray_caption.models.folder import CALIBRATION_FILE, StoredModel
 from ray_caption.progress import counted, log
 from ray_caption.settings import CaptionSettings, parse
 from ray_caption.stages.output import RECIPE_FILE, Recipe, caption_table, model_copy_folder, warn_of_upper_bound
-from ray_caption.stages.recipe import choose_recipe
+from ray_caption.stages.recipe import check_precision_fits, choose_recipe, frozen_backbones
 from ray_caption.storage import files, lock
 from ray_caption.storage.tables import CAPTIONS, PartTable
 
@@ -48,15 +46,13 @@ def caption(input: files.PathLike | Sequence[files.PathLike], output: files.Path
         kept = bool(old_table.parts()) and not chosen.overwrite
         stored = _stored_recipe(folder) if kept else None
         recipe, models = choose_recipe(folder, chosen, stored, run_id)
-        calibrated = all(model.calibration for model in models)
-        if chosen.precision == "int8" and not calibrated:
-            raise InputError(f"The model has no {CALIBRATION_FILE}, so it cannot run in int8. Leave out --precision.")
+        calibrated = check_precision_fits(models, chosen.precision)
         table = PartTable(
             folder, _fit_columns(old_table, listing.extras) if kept else pa.schema([*CAPTIONS, *listing.extras])
         )
         with list_images(listing) as plan:
             # Whatever can refuse the job comes before the first change to the folder.
-            backbones = _backbones(models)
+            backbones = frozen_backbones(models)
             given = _given_topics(recipe.topics, plan, models[0].description.vocabulary) if recipe.topics else None
             if old_table.parts() and recipe != stored:
                 check_precision(chosen.precision)
@@ -96,13 +92,6 @@ def _stored_recipe(folder: str) -> Recipe:
     if (recipe := Recipe.find(files.join(folder, RECIPE_FILE))) is None:
         raise InputError(f"{folder} holds rows but no {RECIPE_FILE}, so what made them is unknown. Use another folder.")
     return recipe
-
-
-def _backbones(models: Sequence[StoredModel]) -> list[BackboneFiles]:
-    """Each model's frozen backbone. Models that share one get the same object, which is then sent once."""
-    specs = {model.description.backbone.id: model.description.backbone for model in models}
-    fetched = {key: fetch_pinned_backbone(spec) for key, spec in specs.items()}
-    return [fetched[model.description.backbone.id] for model in models]
 
 
 def _given_topics(path: str, plan: Plan, vocabulary: Sequence[str]) -> GivenTopics:

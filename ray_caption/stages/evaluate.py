@@ -4,9 +4,10 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ray_caption.data.annotations import caption_text, id_text, read_datasets
+from ray_caption.data.annotations import read_datasets
+from ray_caption.data.annotations.dataset import Columns, caption_text, id_text
 from ray_caption.data.text import read_json
-from ray_caption.data.uris import image_name
+from ray_caption.data.uris import image_name, parse_uri
 from ray_caption.errors import InputError
 from ray_caption.metrics.scores import all_scores
 from ray_caption.metrics.spice import check_corenlp
@@ -29,7 +30,7 @@ def evaluate(captions: files.PathLike, references: files.PathLike, **settings: A
     chosen = parse(EvaluateSettings, {**settings, "captions": captions, "references": references})
     corenlp = check_corenlp(chosen.corenlp) if chosen.spice or chosen.corenlp else None
     results = list(_read_results(files.resolve(captions)))
-    truth = list(_read_references(files.resolve(references)))
+    truth = list(_read_references(files.resolve(references), Columns(chosen.image_column, chosen.caption_column)))
     wanted = {index for index, image in enumerate(truth) if chosen.split in (None, image.split)}
     if not wanted:
         raise InputError(f"{references} has no images in the split {chosen.split}.")
@@ -62,7 +63,7 @@ def _read_results(path: str) -> Iterator[_Described]:
             for row in part.to_pylist():
                 if row["caption"] is not None:
                     ids = [] if row.get("image_id") is None else [str(row["image_id"])]
-                    yield _Described([row["uri"], *ids, image_name(row["uri"])], [row["caption"]])
+                    yield _Described([row["uri"], *ids, *_endings(row["uri"])], [row["caption"]])
         return
     if files.stat(path) is None:
         raise InputError(f"{path} does not exist.")
@@ -75,13 +76,25 @@ def _read_results(path: str) -> Iterator[_Described]:
         raise InputError(f"{path} is not a COCO results file: a list of objects with image_id and caption.") from None
 
 
-def _read_references(path: str) -> Iterator[_Described]:
+def _endings(uri: str) -> list[str]:
+    """`b/c.jpg`, `c.jpg` and `c` for `/a/b/c.jpg`: a table names photos from a folder of its own choosing."""
+    parts = (parse_uri(uri).member or uri).split("/")
+    return [
+        *("/".join(parts[start:]) for start in range(1, len(parts) - 1)),
+        name := image_name(uri),
+        posixpath.splitext(name)[0],
+    ]
+
+
+def _read_references(path: str, columns: Columns) -> Iterator[_Described]:
     folder = WorkDir(files.parent(path) if files.name(path) == "corpus.parquet" else path)
     if files.stat(folder.corpus_path):
         images = [(i.image_id, i.uri, i.split, i.captions) for i in folder.corpus()]
     else:
         images = [
-            (f"{d.name}/{i.id}", i.file, i.split or "", i.captions) for d in read_datasets(path) for i in d.images
+            (f"{d.name}/{i.id}", i.file, i.split or "", i.captions)
+            for d in read_datasets(path, columns)
+            for i in d.images
         ]
     for image_id, file, split, captions in images:
         name = image_name(file)

@@ -10,11 +10,13 @@ from ray_caption.batch.runs import run_ids
 from ray_caption.data.exports import WRITERS
 from ray_caption.data.sidecars import write_sidecars
 from ray_caption.errors import InputError
+from ray_caption.report.gallery import write_gallery
 from ray_caption.stages.output import open_output
 from ray_caption.storage import files
 from ray_caption.storage.tables import PartTable
 
-FORMATS = (*WRITERS, "sidecar")
+_WRITERS = WRITERS | {"html": write_gallery}
+FORMATS = (*_WRITERS, "sidecar")
 
 
 def export(
@@ -41,14 +43,14 @@ def export(
         every_uri = (uri for part in table.read(["uri"]) for uri in part["uri"].to_pylist())
         return write_sidecars(rows, every_uri, target, overwrite)
     if target is None:
-        if format == "parquet":
-            raise InputError("Parquet needs a file to go to. Name it with -o.")
+        if format == "parquet" or (format == "html" and sys.stdout.isatty()):
+            raise InputError(f"The format {format} needs a file to go to. Name it with -o.")
         sys.stdout.flush()
-        return WRITERS[format](rows, table.schema, sys.stdout.buffer)
+        return _WRITERS[format](rows, table.schema, sys.stdout.buffer)
     if files.is_folder(target):
         raise InputError(f"{dest} is a folder. Name a file for the {format} export.")
     with files.open_write(target) as file:
-        return WRITERS[format](rows, table.schema, file)
+        return _WRITERS[format](rows, table.schema, file)
 
 
 def _first_run_after(table: PartTable, since: str | int | None) -> str:

@@ -7,11 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from ray_caption.data.annotations import Dataset, read_datasets
+from ray_caption.data.annotations import read_datasets
+from ray_caption.data.annotations.dataset import Columns
 from ray_caption.data.corpus import SPLITS, build_corpus, hash_fraction
+from ray_caption.data.tokens import tokenize
+from ray_caption.data.topic_words import choose_topic_words
 from ray_caption.data.vocabulary import Vocabulary
 from ray_caption.errors import InputError
-from ray_caption.settings import PrepareSettings, parse
+from ray_caption.settings import PrepareSettings, TopicSettings, parse
 from ray_caption.stages.workdir import Words, WorkDir
 from ray_caption.storage import files, lock, tables
 
@@ -22,6 +25,13 @@ class CorpusSummary:
     """By split."""
     captions: int
     words: int
+    """The vocabulary's size."""
+    known_share: float
+    """Of the words in the training captions, the share that the vocabulary has."""
+    topics: list[str]
+    """The topic words that `topics` would choose by default."""
+    dropped: dict[str, int]
+    """The images that were left out, by cause."""
 
 
 def prepare(
@@ -36,15 +46,16 @@ def prepare(
     if chosen.images and not files.is_folder(files.resolve(chosen.images)):
         raise InputError(f"{chosen.images} is not a folder of images.")
     found = [
-        (dataset, _photo_folder(path, dataset, chosen))
+        (dataset, _photo_folder(path, chosen))
         for path in map(files.resolve, chosen.datasets)
-        for dataset in read_datasets(path)
+        for dataset in read_datasets(path, Columns(chosen.image_column, chosen.caption_column))
     ]
-    corpus = build_corpus(found, chosen)
+    corpus, dropped = build_corpus(found, chosen)
     # Features are stored in this order, and training reads them in runs of neighbours: mix them now.
     corpus.sort(key=lambda image: (SPLITS.index(image.split), hash_fraction(image.image_id, "order")))
-    training_captions = [caption for image in corpus if image.split == "train" for caption in image.captions]
-    vocabulary = Vocabulary.from_captions(training_captions, chosen.min_count)
+    training = [image.captions for image in corpus if image.split == "train"]
+    uses = Counter(word for captions in training for caption in captions for word in tokenize(caption))
+    vocabulary = Vocabulary.from_counts(uses, chosen.min_count)
 
     folder = WorkDir(files.resolve(workdir))
     with lock.hold(folder.path):
@@ -52,13 +63,20 @@ def prepare(
         tables.write_parquet(folder.corpus_path, pa.Table.from_pylist(list(map(asdict, corpus)), tables.CORPUS))
     sizes = Counter(image.split for image in corpus)
     captions = sum(len(image.captions) for image in corpus)
-    return CorpusSummary({split: sizes[split] for split in SPLITS}, captions, len(vocabulary.words))
+    return CorpusSummary(
+        images={split: sizes[split] for split in SPLITS},
+        captions=captions,
+        words=len(vocabulary.words),
+        known_share=sum(uses[word] for word in vocabulary.words) / max(1, uses.total()),
+        topics=choose_topic_words(training, TopicSettings().words),
+        dropped=dict(dropped),
+    )
 
 
-def _photo_folder(named: str, dataset: Dataset, settings: PrepareSettings) -> str:
+def _photo_folder(named: str, settings: PrepareSettings) -> str:
     if settings.images:
         return files.resolve(settings.images)
-    nearest = files.parent(named) if named == dataset.path else named
+    nearest = files.parent(named) if files.stat(named) else named
     # COCO's and Flickr8k's archives put the annotations in a folder beside the photos.
     beside_photos = files.name(nearest).lower() in ("annotations", "flickr8k_text")
     return files.parent(nearest) if beside_photos else nearest

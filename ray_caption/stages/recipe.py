@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from ray_caption.errors import InputError
-from ray_caption.models.folder import STARTER_MODEL, StoredModel, bundled_models, load_model
+from ray_caption.models.backbone_files import BackboneFiles, fetch_pinned_backbone
+from ray_caption.models.folder import CALIBRATION_FILE, STARTER_MODEL, StoredModel, bundled_models, load_model
 from ray_caption.settings import CaptionSettings, DecodingSettings, differences
 from ray_caption.stages.output import Recipe, model_copy_folder
 from ray_caption.stages.workdir import TopicSet
@@ -16,10 +17,7 @@ def choose_recipe(
     """What is not asked for stays as the output has it."""
     asked = {key: value for key, value in chosen.given().items() if key in DecodingSettings.model_fields}
     decoding = DecodingSettings(**(stored.decoding.model_dump() if stored else {}) | asked)
-    if decoding.alternatives >= decoding.beam_size:
-        raise InputError(
-            f"{decoding.alternatives} alternatives need a beam size of {decoding.alternatives + 1} or more."
-        )
+    check_decoding(decoding)
     names = [name if name in bundled_models() else files.resolve(name) for name in chosen.model]
     names = names or (stored.names if stored else [])
     keeps_model = stored is not None and not chosen.model
@@ -28,7 +26,7 @@ def choose_recipe(
     else:
         models = [load_model(name) for name in names or [STARTER_MODEL]]
     topics = files.resolve(chosen.topics) if chosen.topics else stored.topics if stored and keeps_model else None
-    _check_models(models, names or [STARTER_MODEL], topics)
+    check_models(models, names or [STARTER_MODEL], topics)
 
     topic_set = TopicSet.find(files.join(topics, "_topics.json")) if topics and files.is_folder(topics) else None
     extractors = [model.description.extractor for model in models] + ([topic_set.extractor] if topic_set else [])
@@ -55,7 +53,7 @@ def choose_recipe(
     return recipe.model_copy(update={"stale_before": run_id}), models
 
 
-def _check_models(models: Sequence[StoredModel], names: Sequence[str], topics: str | None) -> None:
+def check_models(models: Sequence[StoredModel], names: Sequence[str], topics: str | None) -> None:
     first = models[0].description
     for name, described in zip(names, (model.description for model in models), strict=True):
         if described.extractor.given and not topics:
@@ -67,3 +65,27 @@ def _check_models(models: Sequence[StoredModel], names: Sequence[str], topics: s
             )
         if described.backbone.preprocessing.decode_options(1) != first.backbone.preprocessing.decode_options(1):
             raise InputError(f"{names[0]} and {name} resize photos differently, so they cannot decode together.")
+
+
+def check_decoding(decoding: DecodingSettings) -> None:
+    if decoding.alternatives >= decoding.beam_size and not decoding.sample:
+        raise InputError(
+            f"{decoding.alternatives} alternatives need a beam size of {decoding.alternatives + 1} or more."
+        )
+    if decoding.min_words >= decoding.max_words > 1:
+        raise InputError(f"min_words, {decoding.min_words}, must be below max_words, {decoding.max_words}.")
+
+
+def check_precision_fits(models: Sequence[StoredModel], precision: str) -> bool:
+    """Returns whether int8 is possible."""
+    calibrated = all(model.calibration for model in models)
+    if precision == "int8" and not calibrated:
+        raise InputError(f"The model has no {CALIBRATION_FILE}, so it cannot run in int8. Leave out --precision.")
+    return calibrated
+
+
+def frozen_backbones(models: Sequence[StoredModel]) -> list[BackboneFiles]:
+    """Models that share a backbone get the same object, which is then sent to the actors once."""
+    specs = {model.description.backbone.id: model.description.backbone for model in models}
+    fetched = {key: fetch_pinned_backbone(spec) for key, spec in specs.items()}
+    return [fetched[model.description.backbone.id] for model in models]

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 
 from ray_caption.data.annotations import read_datasets
@@ -24,7 +26,7 @@ def test_tokens(text, tokens):
 
 
 def test_the_vocabulary_keeps_frequent_words():
-    vocabulary = Vocabulary.from_captions(["A dog's ball.", "a DOG's", "a cat"], min_count=2)
+    vocabulary = Vocabulary.from_counts(Counter(tokenize("A dog's ball. a DOG's a cat")), min_count=2)
     assert vocabulary.words == ["a", "'s", "dog"]
     assert vocabulary.ids(["cat"]) == [UNKNOWN]
     assert vocabulary.text([*vocabulary.ids(tokenize("A dog's")), END]) == "a dog's"

@@ -44,13 +44,13 @@ def test_samples_follow_the_probabilities_and_the_rules():
 
     class Fixed:
         def start(self, encoded, width):
-            return (torch.zeros(width),)
+            return (torch.zeros(2000),)
 
         def step(self, encoded, state, words):
             return Step(torch.tensor([0.1, 0.1, 0.3, 0.1, 0.1, 0.2, 0.1]).log().repeat(len(words), 1), state, {})
 
-    torch.manual_seed(0)
-    (drawn,) = sample(Fixed(), None, cannot_end_on(vocabulary), 2000, DecodingSettings(max_words=8, no_repeats=False))
+    decoding = DecodingSettings(max_words=8, no_repeats=False)
+    drawn = sample(Fixed(), None, cannot_end_on(vocabulary), decoding, range(2000)).tokens[:, 0]
     assert (drawn[:, 0].bincount() / 2000).tolist() == pytest.approx([0, 0, 0, 0, 0.25, 0.5, 0.25], abs=0.03)
     for row in drawn.tolist():
         words = row[: row.index(END)] if END in row else row

@@ -139,3 +139,19 @@ def test_a_beam_finds_what_greedy_search_misses():
     script = {"": {"dog": 0.6, "sofa": 0.4}, "dog": {"<end>": 0.4, "on": 0.3, "a": 0.3}, "sofa": {"<end>": 1}}
     decoder = Scripted(lambda text: script.get(text, {}))
     assert (decoder.caption(beams=1), decoder.caption(beams=2)) == ("dog", "sofa")
+
+
+@pytest.mark.parametrize("penalty", [0.7, 2])
+def test_a_length_penalty_finds_the_best_by_its_own_measure(penalty):
+    vocabulary = Vocabulary(["dog", "runs"])
+    model, grids, topics = random_simnet(vocabulary, 4, seed=1)
+    allowed = [[*ids, END] for length in (1, 2, 3) for ids in itertools.product([4, 5], repeat=length)]
+    options = decoding(40, 4, 1, length_penalty=penalty)
+    found = beam_search(model, model.encode(grids, topics), cannot_end_on(vocabulary), options).tokens[:, 0].tolist()
+    for image, tokens in enumerate(found):
+        best = max(allowed, key=lambda t: log_probability(model, grids[image], topics[image], t) / len(t) ** penalty)
+        assert [token for token in tokens if token != PAD] == best
+
+
+def test_a_caption_has_its_least_length():
+    assert Scripted(lambda text: {"<end>": 0.9, "dog": 0.1}).caption(min_words=3) == "dog dog dog"

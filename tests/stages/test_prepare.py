@@ -111,7 +111,7 @@ def test_mostly_missing_photos_are_an_error_that_images_mends(tmp_path):
         ("a.json", "[]", "neither 'annotations' nor 'images'"),
         ("a.json", '{"annotations": [{"image_id": 1, "bbox": []}]}', "lacks 'caption'"),
         ("a.json", '{"annotations": [{"image_id": 1, "caption": null}]}', "None is not a caption"),
-        ("a.json", '{"images": [{"filename": "a", "split": "dev", "sentences": []}]}', "split 'dev'"),
+        ("a.json", '{"images": [{"filename": "a", "split": "x", "sentences": []}]}', "split 'x'"),
         ("a.txt", "a.jpg#0\tfine\nimage,caption", "line 2"),
         ("a.txt", "a.jpg#0\tfine\t\na.jpg#1\ta dog\tchecked", "line 2"),
         ("a.txt", "", "no captions"),

@@ -42,10 +42,10 @@ def write_backbone(folder, size=32, output_stride=8):
     return folder
 
 
-def write_model(folder, backbone, seed=0):
+def write_model(folder, backbone, seed=0, **settings):
     """An untrained model. Its captions are nonsense, but they depend on the image."""
     description = ModelDescription(
-        settings=ModelSettings(**SIZES),
+        settings=ModelSettings(**SIZES, **settings),
         backbone=fetch_backbone(str(backbone)).spec,
         channels=CHANNELS,
         training={},

@@ -1,0 +1,60 @@
+"""The gallery of a caption output. However many rows there are, it shows a fixed number of each thing."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from ray_caption.batch.reading import read_image
+from ray_caption.data.corpus import hash_fraction
+from ray_caption.data.uris import image_name
+from ray_caption.report.pages import Picture, render, thumbnail
+
+_SAMPLE, _DOUBTFUL, _COMMONEST, _ERRORS_EACH = 48, 24, 15, 5
+_PIXELS, _READS_AT_ONCE = 320, 8
+_COLUMNS = ["uri", "caption", "score", "topics", "error", "error_kind"]
+
+
+def write_gallery(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> int:
+    sample, doubtful = list[dict[str, Any]](), list[dict[str, Any]]()
+    captions, topics, failures = Counter[str](), Counter[str](), Counter[str]()
+    examples = defaultdict[str, list[dict[str, Any]]](list)
+    for part in parts:
+        rows = part.select(_COLUMNS).to_pylist()
+        for row in rows:
+            if (kind := row["error_kind"]) and len(examples[kind]) < _ERRORS_EACH:
+                examples[kind].append(row)
+        failures.update(row["error_kind"] for row in rows if row["error_kind"])
+        good = [row for row in rows if not row["error_kind"]]
+        captions.update(row["caption"] for row in good)
+        topics.update(topic for row in good for topic in row["topics"])
+        # By a hash, so that the sample stays much the same as the output grows.
+        sample = heapq.nsmallest(_SAMPLE, sample + good, key=lambda row: hash_fraction(row["uri"], "gallery"))
+        doubtful = heapq.nsmallest(_DOUBTFUL, doubtful + good, key=lambda row: row["score"])
+    uris = list({row["uri"] for row in sample + doubtful})
+    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+        pictures = dict(zip(uris, pool.map(_picture, uris), strict=True))
+    page = render(
+        "gallery.html",
+        sample=sample,
+        doubtful=doubtful,
+        pictures=pictures,
+        name_of=image_name,
+        captioned=captions.total(),
+        distinct=len(captions),
+        failed=failures.total(),
+        commonest={"captions": captions.most_common(_COMMONEST), "topics": topics.most_common(_COMMONEST)},
+        failures=[(kind, count, examples[kind]) for kind, count in failures.most_common()],
+    )
+    file.write(page)
+    return captions.total() + failures.total()
+
+
+def _picture(uri: str) -> Picture | None:
+    try:
+        return thumbnail(read_image(uri), _PIXELS)
+    except Exception:  # It has moved or changed since it was captioned, and decoders raise anything.
+        return None

@@ -1,0 +1,39 @@
+"""What the HTML pages share. Each is one file with no script, and all text in it is escaped."""
+
+import base64
+import io
+from typing import Any, NamedTuple
+
+import jinja2
+from PIL import Image
+
+from ray_caption.data.images import upright_preview
+from ray_caption.settings import BatchSettings
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__ or ""),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+class Picture(NamedTuple):
+    url: str
+    width: int
+    height: int
+
+
+def render(template: str, **values: Any) -> bytes:
+    return _TEMPLATES.get_template(template).render(**values).encode(errors="backslashreplace")
+
+
+def data_url(image: Image.Image, format: str) -> str:
+    image.save(data := io.BytesIO(), format)
+    return f"data:image/{format};base64,{base64.b64encode(data.getvalue()).decode()}"
+
+
+def thumbnail(data: bytes, longest_side: int) -> Picture:
+    image = upright_preview(data, longest_side, BatchSettings().max_pixels)
+    return Picture(data_url(image, "jpeg"), *image.size)

@@ -1,0 +1,81 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import ray.data
+from PIL import Image
+
+import ray_caption
+from ray_caption import BatchCaptioner, Captioner, InputError
+from tests.support.scenes import write_photos
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return list(write_photos(tmp_path / "photos", range(6)))
+
+
+def test_every_form_of_an_image_gets_the_batch_jobs_caption(photos, tiny_model, caption, tmp_path):
+    caption(photos, tmp_path / "out", alternatives=1)
+    rows = pd.read_parquet(tmp_path / "out").set_index("uri").loc[photos]
+    captioner = Captioner(tiny_model, alternatives=1)
+    found = captioner.caption(photos)
+    assert [(c.text, c.topics, c.alternatives) for c in found] == [
+        (row.caption, list(row.topics), list(row.alternatives)) for row in rows.itertuples()
+    ]
+    path = tmp_path / "photos/2.jpg"
+    for image in (path, path.read_bytes(), Image.open(path), np.asarray(Image.open(path))):
+        assert captioner.caption(image).score == pytest.approx(rows.score.iloc[2], abs=1e-3)
+    assert captioner.caption([]) == []
+
+
+def test_it_imports_no_ray(photos, tiny_model):
+    code = f"import ray_caption, sys; ray_caption.Captioner({str(tiny_model)!r}).caption({photos})"
+    code += "; sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], timeout=200).returncode == 0
+
+
+def test_mistakes_are_named(tiny_model, tmp_path):
+    captioner = Captioner(tiny_model)
+    for image, message in [(tmp_path / "none.jpg", "none.jpg cannot be read"), (b"<html>", "HTML"), ([3], "it is int")]:
+        with pytest.raises(InputError, match=message):
+            captioner.caption(image)
+    for settings, message in [({"beam": 2}, "beam_size"), ({"min_words": 20}, "below"), ({"device": "tpu"}, "cpu")]:
+        with pytest.raises(InputError, match=message):
+            Captioner(tiny_model, **settings)
+
+
+def test_a_seed_gives_a_photo_the_same_samples_in_any_batch(photos, tiny_model):
+    def drawn(images, **settings):
+        found = Captioner(tiny_model, sample=True, alternatives=4, **settings).caption(images)
+        return [[each.text, *each.alternatives] for each in found]
+
+    first = drawn(photos, seed=1)
+    assert drawn(photos[::-2], seed=1) == first[::-2] and drawn(photos, seed=2) != first
+    assert any(len(set(own)) > 1 for own in first)
+    assert all(len(set(own)) == 1 for own in drawn(photos, temperature=1e-6))
+
+
+def test_sentence_case(photos, tiny_model):
+    plain, cased = (Captioner(tiny_model, sentence_case=on).caption(photos[0]).text for on in (False, True))
+    assert cased == plain.capitalize() + "."
+
+
+def test_in_a_users_own_ray_data_job(ray_cluster, photos, tiny_model, tmp_path):
+    (tmp_path / "photos/broken.jpg").write_text("no photo")
+    dataset = ray.data.read_binary_files(str(tmp_path / "photos"), include_paths=True).map_batches(
+        BatchCaptioner,
+        fn_constructor_kwargs={"model": str(tiny_model), "column": "bytes"},
+        compute=ray.data.ActorPoolStrategy(size=1),
+        num_cpus=0.5,
+        batch_size=4,
+    )
+    rows = {row["path"]: row for row in dataset.take_all()}
+    assert [rows[path]["caption"] for path in photos] == [each.text for each in Captioner(tiny_model).caption(photos)]
+    assert [path for path, row in rows.items() if row["error"]] == [str(tmp_path / "photos/broken.jpg")]
+
+
+def test_every_public_name_is_documented():
+    assert all(getattr(ray_caption, name).__doc__ for name in ray_caption.__all__)
