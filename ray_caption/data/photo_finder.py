@@ -4,7 +4,6 @@ import functools
 import posixpath
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 
 from ray_caption.data.annotations.dataset import Dataset
 from ray_caption.data.uris import file_uri, is_image_name, parse_uri
@@ -22,8 +21,8 @@ class PhotoFinder:
     def uris(self, dataset: Dataset, home: str) -> list[str | None]:
         """One for each image. A path is first taken as written, from `home`, and only then searched for by its name."""
         wanted = [image.file.strip().replace("\\", "/").removeprefix("./") for image in dataset.images]
-        claims = Counter(_key(file) for file in set(wanted))
-        return [self._as_written(file, home) or self._by_name(file, claims[_key(file)]) for file in wanted]
+        claims = Counter(loose_name(file) for file in set(wanted))
+        return [self._as_written(file, home) or self._by_name(file, claims[loose_name(file)]) for file in wanted]
 
     def _as_written(self, file: str, home: str) -> str | None:
         if parse_uri(file).kind != "file":
@@ -34,7 +33,7 @@ class PhotoFinder:
         return file_uri(self._resolve(path)) if exists else None
 
     def _by_name(self, file: str, claims: int) -> str | None:
-        namesakes = self._photos.get(_key(file), [])
+        namesakes = self._photos.get(loose_name(file), [])
         candidates = [path for path in namesakes if path.endswith("/" + file.lstrip("/"))]
         # The photo may have moved to another folder, unless a namesake there could be another entry's.
         candidates = candidates or (namesakes if claims == 1 else [])
@@ -48,17 +47,17 @@ class PhotoFinder:
     def _photos(self) -> dict[str, list[str]]:
         paths = defaultdict(list)
         for path in filter(is_image_name, (info.path for info in files.walk(self.folder, lambda path, error: None))):
-            for key in _keys(path):
+            for key in loose_names(path):
                 paths[key].append(path)
         return paths
 
 
-def _key(file: str) -> str:
+def loose_name(file: str) -> str:
     """Windows and macOS ignore case, and spell accents their own ways."""
     return unicodedata.normalize("NFC", files.name(file)).casefold()
 
 
-def _keys(path: str) -> Iterable[str]:
+def loose_names(path: str) -> list[str]:
     """A table may leave out the suffix, and a spreadsheet then drops a number's leading zeros."""
-    stem = posixpath.splitext(_key(path))[0]
-    return {_key(path), stem, (stem.lstrip("0") or "0") if stem.isdecimal() else stem}
+    stem = posixpath.splitext(loose_name(path))[0]
+    return list(dict.fromkeys([loose_name(path), stem, (stem.lstrip("0") or "0") if stem.isdecimal() else stem]))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ray_caption.data.annotations import read_datasets
 from ray_caption.data.annotations.dataset import Columns, caption_text, id_text
+from ray_caption.data.photo_finder import loose_name, loose_names
 from ray_caption.data.text import read_json
 from ray_caption.data.uris import image_name, parse_uri
 from ray_caption.errors import InputError
@@ -16,6 +17,8 @@ from ray_caption.settings import EvaluateSettings, parse
 from ray_caption.stages.output import open_output, warn_of_upper_bound
 from ray_caption.stages.workdir import WorkDir
 from ray_caption.storage import files
+
+_LOOSE = "\0"  # Keeps loose names apart from ids, so that 12.jpg is not taken for the image with the id 12.
 
 
 class _Described(NamedTuple):
@@ -77,13 +80,10 @@ def _read_results(path: str) -> Iterator[_Described]:
 
 
 def _endings(uri: str) -> list[str]:
-    """`b/c.jpg`, `c.jpg` and `c` for `/a/b/c.jpg`: a table names photos from a folder of its own choosing."""
+    """`b/c.jpg` and `c.jpg` for `/a/b/c.jpg`, as a table names photos from any folder; then `prepare`'s loose names."""
     parts = (parse_uri(uri).member or uri).split("/")
-    return [
-        *("/".join(parts[start:]) for start in range(1, len(parts) - 1)),
-        name := image_name(uri),
-        posixpath.splitext(name)[0],
-    ]
+    endings = ["/".join(parts[start:]) for start in range(1, len(parts) - 1)]
+    return [*endings, image_name(uri), *(_LOOSE + name for name in loose_names(image_name(uri)))]
 
 
 def _read_references(path: str, columns: Columns) -> Iterator[_Described]:
@@ -98,7 +98,14 @@ def _read_references(path: str, columns: Columns) -> Iterator[_Described]:
         ]
     for image_id, file, split, captions in images:
         name = image_name(file)
-        names = [image_id.partition("/")[2], image_id, file, name, posixpath.splitext(name)[0]]
+        names = [
+            image_id.partition("/")[2],
+            image_id,
+            file,
+            name,
+            posixpath.splitext(name)[0],
+            _LOOSE + loose_name(name),
+        ]
         yield _Described(names, captions, split)
 
 
