@@ -14,7 +14,7 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	-@$(MAKE) --no-print-directory backbone
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -24,7 +24,8 @@ lint: $(INSTALLED)
 
 # The tests never leave this machine, so those with real weights need them in the hub's cache beforehand.
 backbone: $(INSTALLED)
-	$(BIN)/python -c 'from ray_caption.models.backbone_files import fetch_backbone; fetch_backbone("timm/resnet50.a1_in1k")'
+	for name in timm/resnet50.a1_in1k facebook/dinov2-small; do \
+		$(BIN)/python -c "from ray_caption.models.backbone_files import fetch_backbone; fetch_backbone('$$name')" || exit 1; done
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

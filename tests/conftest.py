@@ -37,15 +37,26 @@ def real_data():
     return REAL_DATA
 
 
+def bundled_backbone(name):
+    from ray_caption import InputError
+    from ray_caption.models.backbone_files import fetch_pinned_backbone
+    from ray_caption.models.folder import load_model
+
+    spec = load_model(name).description.backbone
+    try:
+        return fetch_pinned_backbone(spec)
+    except InputError:
+        pytest.skip(f"{spec.name} is not in the hub's cache; `make backbone` fetches it")
+
+
 @pytest.fixture(scope="session")
 def real_backbone():
-    from ray_caption import InputError
-    from ray_caption.models.backbone_files import fetch_backbone
+    return bundled_backbone("resnet50")
 
-    try:
-        return fetch_backbone("timm/resnet50.a1_in1k")
-    except InputError:
-        pytest.skip("ResNet-50 is not in the hub's cache; `make backbone` fetches it")
+
+@pytest.fixture(scope="session")
+def starter_backbone():
+    return bundled_backbone("dinov2")
 
 
 @pytest.fixture(scope="session")

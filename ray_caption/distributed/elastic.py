@@ -44,7 +44,7 @@ class Elastic:
         return pool
 
     @contextmanager
-    def watching(self, pool: Pool, on_change: Callable[[], None] | None = None) -> Iterator[None]:
+    def watching(self, pool: Pool, on_change: Callable[[], None]) -> Iterator[None]:
         """Ask the autoscaler for the workers that `pool` lacks, and call `on_change` when another pool is due."""
         stop = threading.Event()
 
@@ -59,7 +59,7 @@ class Elastic:
                         missing = 0
                     if not self._is_outgrown(pool):
                         fitting = now
-                    elif on_change and now - fitting >= _SETTLING_SECONDS:
+                    elif now - fitting >= _SETTLING_SECONDS:
                         on_change()
                         break
 

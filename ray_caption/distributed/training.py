@@ -2,11 +2,12 @@
 
 import functools
 import secrets
+import signal
+import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from ray_caption.distributed.shared_paths import check_shared
 from ray_caption.distributed.sizing import Pool, size_training
 from ray_caption.errors import TemporaryError
 from ray_caption.learning.grid_store import Store
-from ray_caption.learning.history import CHECKPOINT_FILE, RUN_FILE, TrainingRun
+from ray_caption.learning.history import CHECKPOINT_FILE, PAUSE_FILE, RUN_FILE, TrainingRun
 from ray_caption.learning.loop import Reporter, train_model
 from ray_caption.learning.task import TrainingTask
 from ray_caption.progress import counted, log
@@ -42,7 +43,7 @@ _LOSSES_WITHOUT_PROGRESS = 3
 def train_on_cluster(
     task: TrainingTask, on_step: Callable[[int, int], None], on_epoch: Callable[[TrainingRun], None]
 ) -> None:
-    """When a worker or a node is lost, what is left of the cluster goes on from the last checkpoint."""
+    """After a loss, what is left of the cluster goes on from the checkpoint. New nodes join after the epoch."""
     settings, images = task.run.train, len(task.training)
     elastic = Elastic(lambda nodes: size_training(nodes, min(settings.batch_size, images), settings.workers))
     pool, losses = None, Counter[str | None]()
@@ -51,14 +52,16 @@ def train_on_cluster(
         assert pool is not None
         log.info("Training on %s with %s", pool.describe(precision), counted(images, "image"))
 
-    while not (run := TrainingRun.load(files.join(task.folder, RUN_FILE))).finished:
+    def ask_for_pause() -> None:
+        with suppress(OSError):
+            files.write_bytes(files.join(task.folder, PAUSE_FILE), b"")
+
+    while not TrainingRun.load(files.join(task.folder, RUN_FILE)).finished:
         pool = elastic.wait_for_pool()
         check_shared(written=[task.folder])
-        # A pool that is short of workers pauses after each epoch, to take up the nodes that have come.
-        until = len(run.epochs) + 1 if pool.workers < elastic.wanted.workers else None
         try:
-            with elastic.watching(pool):
-                train_on_pool(replace(task, until=until), pool, Reporter(announce, on_step, on_epoch))
+            with elastic.watching(pool, ask_for_pause):
+                train_on_pool(task, pool, Reporter(announce, on_step, on_epoch))
         except TemporaryError:
             checkpoint = files.stat(files.join(task.folder, CHECKPOINT_FILE))
             losses[place := checkpoint.version if checkpoint else None] += 1
@@ -101,7 +104,7 @@ def run_workers(work: Callable[[torch.device], None], pool: Pool, scratch: str) 
         ),
     )
     try:
-        with plain_errors():
+        with plain_errors(), _usual_ctrl_c():
             try:
                 trainer.fit()
             except ray.train.ControllerError as error:
@@ -112,6 +115,21 @@ def run_workers(work: Callable[[torch.device], None], pool: Pool, scratch: str) 
     finally:
         with suppress(OSError):
             files.delete_folder(scratch)
+
+
+@contextmanager
+def _usual_ctrl_c() -> Iterator[None]:
+    """On Ctrl-C, Ray Train ends its workers and exits as if it had failed. And it never gives the signal back."""
+    before = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code in (0, 1):
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, before)
 
 
 def read_with_ray_data(stores: Sequence[Store], cpus: float) -> Iterator[NDArray[Any]]:

@@ -9,6 +9,8 @@ from ray_caption.storage.documents import Document
 
 RUN_FILE, CHECKPOINT_FILE, MODEL_FOLDER = "run.json", "checkpoint.safetensors", "model"
 CURVES_FOLDER, SEARCH_FILE = "tensorboard", "search.json"
+PAUSE_FILE = "_ray/pause"
+"""While it exists, the workers stop at the end of an epoch."""
 
 Phase = Literal["frozen", "fine_tuned", "self_critical"]
 PHASES: tuple[Phase, ...] = get_args(Phase)

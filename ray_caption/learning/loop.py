@@ -19,6 +19,7 @@ from ray_caption.learning.history import (
     CHECKPOINT_FILE,
     CURVES_FOLDER,
     MODEL_FOLDER,
+    PAUSE_FILE,
     RUN_FILE,
     Epoch,
     TrainingRun,
@@ -69,6 +70,8 @@ def train_model(task: TrainingTask, feed: Feed, device: torch.device, report: Re
         worker.learn_epoch(itertools.islice(stream, sum(map(len, plan))), steps)
         score, validated = validate(worker.networks, task, itertools.islice(stream, sum(map(len, validation))))
         worker.end_epoch(score, validated, timed.seconds)
+        if team.gather(rank == 0 and bool(files.stat(files.join(task.folder, PAUSE_FILE))))[0]:
+            break
     if rank == 0:
         run.save(files.join(task.folder, RUN_FILE))
 

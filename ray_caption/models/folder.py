@@ -102,6 +102,13 @@ def load_model(name: str) -> StoredModel:
     return StoredModel(description, _read_whole(weights), _read_whole(calibration) if files.stat(calibration) else None)
 
 
+def load_lender(name: str) -> StoredModel:
+    """A model whose topic extractor is wanted."""
+    if (model := load_model(name)).description.extractor.given:
+        raise InputError(f"The model {name} was given its topics, so it has no extractor to lend.")
+    return model
+
+
 def _read_whole(path: str) -> bytes:
     try:
         safetensors.deserialize(data := files.read_bytes(path))

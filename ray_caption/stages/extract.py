@@ -10,7 +10,7 @@ from ray_caption.distributed.scope import ray_scope
 from ray_caption.distributed.work import ImageWork
 from ray_caption.errors import InputError
 from ray_caption.models.backbone_files import BackboneFiles, fetch_backbone, fetch_pinned_backbone
-from ray_caption.models.folder import StoredModel, load_model
+from ray_caption.models.folder import StoredModel, load_lender
 from ray_caption.settings import DEFAULT_BACKBONE, ExtractSettings, parse
 from ray_caption.stages.workdir import FeatureSet, TopicSet, WorkDir
 from ray_caption.storage import files, lock
@@ -21,9 +21,7 @@ def extract(workdir: files.PathLike, **settings: Any) -> Run:
     """Store a feature grid for each image of the corpus that lacks one; with `model`, that model's topics too."""
     chosen = parse(ExtractSettings, settings)
     folder = WorkDir.open(workdir)
-    model = load_model(chosen.model) if chosen.model else None
-    if model and model.description.extractor.given:
-        raise InputError(f"The model {chosen.model} was given its topics, so it has no extractor to lend.")
+    model = load_lender(chosen.model) if chosen.model else None
     backbone = _choose_backbone(folder, chosen, model)
     features = FeatureSet(backbone=backbone.spec, precision="bfloat16" if chosen.precision == "bfloat16" else "float16")
     tables = [folder.features(features.id)]
@@ -54,7 +52,7 @@ def extract(workdir: files.PathLike, **settings: Any) -> Run:
 def _choose_backbone(folder: WorkDir, settings: ExtractSettings, model: StoredModel | None) -> BackboneFiles:
     usual = model.description.backbone if model else None
     if not usual and (latest := folder.latest("features")):
-        usual = FeatureSet.load(folder.description_path("features", latest)).backbone
+        usual = folder.backbone(latest)
     if usual and not (settings.backbone or settings.size or settings.grid):
         return fetch_pinned_backbone(usual)
     if usual and not settings.backbone:

@@ -17,11 +17,11 @@ from ray_caption.distributed.topics import learn_topics_on_cluster
 from ray_caption.errors import InputError
 from ray_caption.learning.topics import TopicTask
 from ray_caption.metrics.topics import topic_quality
-from ray_caption.models.folder import ExtractorSpec, StoredModel, load_model
+from ray_caption.models.folder import ExtractorSpec, StoredModel, load_lender
 from ray_caption.progress import counted, log, meter
 from ray_caption.settings import TopicSettings, parse
 from ray_caption.stages.examples import Examples, load_examples
-from ray_caption.stages.workdir import FeatureSet, TopicSet, WorkDir
+from ray_caption.stages.workdir import TopicSet, WorkDir
 from ray_caption.storage import files, lock
 from ray_caption.storage.documents import fingerprint
 from ray_caption.storage.tables import PartTable
@@ -92,14 +92,7 @@ def _consistent(settings: TopicSettings) -> TopicSettings:
 
 
 def _lender(name: str, folder: WorkDir, features_id: str) -> StoredModel:
-    model, features = load_model(name), FeatureSet.load(folder.description_path("features", features_id))
-    if model.description.extractor.given:
-        raise InputError(f"The model {name} was given its topics, so it has no extractor to lend.")
-    if model.description.backbone.identity() != features.backbone.identity():
-        raise InputError(
-            f"The model {name} reads grids of {model.description.backbone.name}. "
-            f"First run: ray-caption extract {folder.path} --model {name}"
-        )
+    folder.check_model_reads(features_id, model := load_lender(name), name)
     return model
 
 

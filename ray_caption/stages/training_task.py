@@ -8,14 +8,13 @@ from ray_caption.data.word_vectors import read_word_vectors
 from ray_caption.errors import InputError
 from ray_caption.learning.history import TrainingRun
 from ray_caption.learning.task import TrainingTask
-from ray_caption.models.backbone_files import BackboneSpec
 from ray_caption.models.captioning_model import topic_ids
 from ray_caption.models.folder import ModelDescription, StoredModel, load_model
 from ray_caption.progress import log
 from ray_caption.settings import ModelSettings, TrainSettings, differences
 from ray_caption.stages.examples import Examples, load_examples
 from ray_caption.stages.run_folder import MAY_CHANGE_FREELY
-from ray_caption.stages.workdir import FeatureSet, TopicSet, WorkDir
+from ray_caption.stages.workdir import TopicSet, WorkDir
 from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
 
@@ -34,10 +33,10 @@ def make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSetti
     words = folder.vocabulary().words
     if not words:
         raise InputError(f"The vocabulary of {folder.path} is empty. Prepare it again with --set min_count=1.")
-    backbone = FeatureSet.load(folder.description_path("features", topic_set.features)).backbone
     start = load_model(settings.start_from) if settings.start_from else None
     if start:
-        _check_start(start, settings, backbone, folder)
+        _check_start(start, settings)
+        folder.check_model_reads(topic_set.features, start, settings.start_from or "")
         architecture = _architecture_from(start, architecture)
     # Topics share the word embeddings, so each needs an id.
     known = start.description.vocabulary if start else []
@@ -45,7 +44,7 @@ def make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSetti
     training = examples.in_split("train")[: settings.max_images]  # The corpus is stored in a random order.
     description = ModelDescription(
         settings=architecture,
-        backbone=backbone,
+        backbone=folder.backbone(topic_set.features),
         channels=examples.store.shape[1],
         extractor=topic_set.extractor,
         training={"images": len(training), **settings.model_dump(exclude=MAY_CHANGE_FREELY), "topic_set": topics_id},
@@ -76,17 +75,12 @@ def make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSetti
     return task, examples
 
 
-def _check_start(start: StoredModel, settings: TrainSettings, backbone: BackboneSpec, folder: WorkDir) -> None:
+def _check_start(start: StoredModel, settings: TrainSettings) -> None:
     name = settings.start_from
     if settings.word_vectors:
         raise InputError(f"{name} brings its own embeddings. Leave out train.word_vectors.")
     if start.tuned_backbone():
         raise InputError(f"{name} reads a fine-tuned backbone, not stored grids. Start from its run NAME.frozen.")
-    if start.description.backbone.id != backbone.id:
-        raise InputError(
-            f"The model {name} reads grids of {start.description.backbone.describe()}. "
-            f"First run: ray-caption extract {folder.path} --model {name}"
-        )
 
 
 def _architecture_from(start: StoredModel, asked: ModelSettings) -> ModelSettings:

@@ -44,7 +44,7 @@ class Trials:
         def train_by_rungs(task: TrainingTask) -> None:
             run = task.run
             before = len(self._progress(trial).curve) - len(run.epochs)
-            for rung in rungs(self.settings, before + run.train.epochs):
+            for rung in (rung for rung in rungs(self.settings, before + run.train.epochs) if rung > before):
                 if len(run.epochs) < rung - before and not run.finished:
                     train(replace(task, until=rung - before))
                     run = TrainingRun.load(files.join(task.folder, RUN_FILE))

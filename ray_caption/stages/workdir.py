@@ -7,7 +7,7 @@ from ray_caption.data.corpus import CorpusImage
 from ray_caption.data.vocabulary import Vocabulary
 from ray_caption.errors import InputError
 from ray_caption.models.backbone_files import BackboneSpec
-from ray_caption.models.folder import ExtractorSpec
+from ray_caption.models.folder import ExtractorSpec, StoredModel
 from ray_caption.storage import files, tables
 from ray_caption.storage.documents import Document, fingerprint
 from ray_caption.storage.tables import PartTable, read_parquet
@@ -78,8 +78,18 @@ class WorkDir:
     def description_path(self, kind: Kind, set_id: str) -> str:
         return files.join(self.path, kind, set_id, f"_{kind}.json")
 
+    def backbone(self, features_id: str) -> BackboneSpec:
+        return FeatureSet.load(self.description_path("features", features_id)).backbone
+
     def extractor_path(self, topics_id: str) -> str:
         return files.join(self.topics(topics_id).folder, "_extractor.safetensors")
+
+    def check_model_reads(self, features_id: str, model: StoredModel, name: str) -> None:
+        if (own := model.description.backbone).id != self.backbone(features_id).id:
+            raise InputError(
+                f"The model {name} reads grids of {own.describe()}. "
+                f"First run: ray-caption extract {self.path} --model {name}"
+            )
 
     def run_folder(self, name: str) -> str:
         return files.join(self.path, "runs", name)

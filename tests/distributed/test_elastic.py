@@ -17,9 +17,9 @@ pytestmark = pytest.mark.ray
 AUTOSCALED = """
 import logging, threading, time, ray
 from ray.core.generated.autoscaler_pb2 import ClusterConfig
-from ray_caption.distributed import elastic, runtime, sizing
+from ray_caption.distributed import elastic, sizing
 
-runtime.connect()
+ray.init()
 logging.basicConfig(level="INFO")
 config = ClusterConfig(node_group_configs=[{"name": "gpu", "resources": {"CPU": 1, "GPU": 1}, "max_count": 3}])
 names = ray._raylet.GCS_AUTOSCALER_CLUSTER_CONFIG_KEY, ray._raylet.GCS_AUTOSCALER_STATE_NAMESPACE
@@ -27,7 +27,7 @@ ray.experimental.internal_kv._internal_kv_put(names[0], config.SerializeToString
 elastic._SETTLING_SECONDS = 0
 fitter = elastic.Elastic(lambda nodes: sizing.size_inference(nodes, 10**6, None))
 pool = fitter.wait_for_pool()
-with fitter.watching(pool):
+with fitter.watching(pool, print):
     time.sleep(5)
     asked = [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
 left = [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
@@ -45,7 +45,7 @@ def test_a_path_that_a_worker_cannot_see_is_refused(nodes, tmp_path):
     # On one machine, only a path through the driver's own file descriptors is hidden from the workers.
     (tmp_path / "photo.jpg").write_text("")
     code = (
-        "import os; from ray_caption.distributed.shared_paths import check_shared;"
+        "import os, ray; ray.init(); from ray_caption.distributed.shared_paths import check_shared;"
         f"check_shared([{str(tmp_path)!r}], [{str(tmp_path / 'out')!r}]); print('shared');"
         f"os.dup2(os.open({str(tmp_path)!r}, os.O_RDONLY), 900); check_shared(['/proc/self/fd/900/photo.jpg'])"
     )

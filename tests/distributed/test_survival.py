@@ -1,4 +1,4 @@
-"""Training on real Ray, while its processes are killed."""
+"""Training on real Ray, while its processes are killed. test_submit.py kills a node under two workers."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -50,17 +50,3 @@ def test_after_ctrl_c_and_a_killed_worker_the_weights_are_those_of_an_unbroken_r
     assert "A training worker was lost" in caplog.text
     ray_caption.train(work, model=MODEL, **SETTINGS | {"name": "unbroken", "checkpoint_minutes": 3})
     torch.testing.assert_close(weights(work, "default"), weights(work, "unbroken"), rtol=0, atol=0)
-
-
-@pytest.mark.ray
-def test_two_workers_outlive_the_loss_of_one_and_one_goes_on_from_them(work, tmp_path, ray_cluster):
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump({"model": MODEL, "train": SETTINGS | {"workers": 2}}))
-    with running(tmp_path / "log", "train", work, "--config", tmp_path / "job.yaml") as program:
-        wait_for(lambda: progress(work, "default") > 0.1)
-        descendants("RayTrainWorker", program)[1].kill()
-        wait_for(lambda: "worker was lost" in (tmp_path / "log").read_text())
-        lost_at = progress(work, "default")
-        wait_for(lambda: progress(work, "default") > lost_at + 0.1)
-    assert progress(work, "default") < 3
-    assert ray_caption.train(work, model=MODEL, **SETTINGS).epochs == 3
-    assert [epoch.validated for epoch in TrainingRun.load(str(work / "runs/default/run.json")).epochs] == [13] * 3

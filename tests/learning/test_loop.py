@@ -51,6 +51,15 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(train, work, min
     assert [path.name for path in (work / "runs/broken").glob("*.safetensors")] == ["checkpoint.safetensors"]
 
 
+def test_workers_pause_after_the_epoch_when_asked(train, work):
+    def ask(step, _):
+        if step == 4:
+            (work / "runs/default/_ray").mkdir()
+            (work / "runs/default/_ray/pause").touch()
+
+    assert train(ask).epochs == 2
+
+
 def test_another_batch_size_resumes_at_the_same_share_of_the_epoch(train):
     with pytest.raises(KeyboardInterrupt):
         train(stop_at(2), checkpoint_minutes=0)

@@ -95,14 +95,12 @@ def _rows(
                     f"Put quotes around cells that hold {separator!r}."
                 )
             cells = [*first, rest]
-        elif (
-            len(cells) == width - 1
-            and ends_with_caption
-            and (fused := _NUMBER_THEN_CAPTION.fullmatch(cells[-1].strip()))
-        ):
-            cells.append(fused[1])
         elif len(cells) == 1 and " " in cells[0].strip() and not is_image_name(cells[0].strip()):
             raise InputError(
                 f"{path}, {place}, is not a row: {cells[0][:60]!r}. Remove it, or quote a caption of two lines."
             )
-        yield place, dict(zip(names, cells, strict=False))
+        row = dict(zip(names, cells, strict=False))
+        if not any(row.get(name, "").strip() for name in layout.captions):
+            fused = (_NUMBER_THEN_CAPTION.fullmatch(cell.strip()) for name, cell in row.items() if name != layout.image)
+            row[layout.captions[0]] = next((match[1] for match in fused if match), "")
+        yield place, row

@@ -1,0 +1,58 @@
+"""Runs the README's commands with the real starter model, and parses those of the other pages."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from ray_caption.cli.commands import app
+from tests.support.scenes import write_photos
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    lines = (line for block in blocks(page, "sh") for line in block.splitlines())
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ray-caption ")]
+
+
+def test_the_readmes_commands_run(ray_cluster, starter_backbone, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    captions = write_photos(tmp_path / "photos", range(40))
+    pd.DataFrame({"file_name": [Path(path).name for path in captions], "caption": captions.values()}).to_csv(
+        "captions.csv"
+    )
+    printed = {}
+    for command in commands(ROOT / "README.md"):
+        result = CliRunner().invoke(app, command, catch_exceptions=False)
+        assert result.exit_code == 0, (command, result.output)
+        printed[command[0]] = result.output
+    assert "CIDEr" in printed["evaluate"] and pd.read_parquet("captions").caption.count() == 40
+    assert all("data:image/jpeg" in Path(page).read_text() for page in ("gallery.html", "page.html"))
+    for block in blocks(ROOT / "README.md", "python"):
+        exec(block, {})
+    assert len(capsys.readouterr().out.split()) > 2
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in sorted(ROOT.glob("docs/*.md")) if commands(page)], ids=lambda p: p.name
+)
+def test_the_docs_commands_parse(page):
+    for name, *arguments in commands(page):
+        arguments += ["--address", "127.0.0.1"] if name == "submit" else []
+        assert typer.main.get_command(app).commands[name].make_context(name, arguments).params
+
+
+def test_the_docs_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("ray_caption/**/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.MULTILINE)
+            assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)], (page.name, anchor)
