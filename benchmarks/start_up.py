@@ -23,7 +23,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos")
     with tempfile.TemporaryDirectory() as output:
-        arguments = ["caption", parser.parse_args().photos, "-o", output, "--limit", "10", "--overwrite"]
+        arguments = [
+            "caption",
+            parser.parse_args().photos,
+            "-o",
+            output,
+            "--limit",
+            "10",
+            "--overwrite",
+            "--model",
+            "resnet50",
+        ]
         ten = functools.partial(milliseconds, *arguments)
         ten()
         take_turns({"ten photos": ten, "--help": functools.partial(milliseconds, "--help")}, 3, "ms")

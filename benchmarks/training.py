@@ -30,13 +30,14 @@ from ray_caption.stages.workdir import WorkDir
 from ray_caption.storage import files
 
 CAPTIONS_AN_IMAGE = 5
+MODEL = {"input_attention": True, "shared_scorer": True, "visual_attention_size": 49, "topics": 5}
 SETTINGS, CPU = TrainSettings(), torch.device("cpu")
 
 
 def step_rate(workdir: str, loop: str, precision: str, steps: int) -> float:
     """Captions a second, on all cores, with the grids in memory."""
     keep_freed_memory()
-    task, _ = make_task(WorkDir.open(workdir), ModelSettings(), SETTINGS)
+    task, _ = make_task(WorkDir.open(workdir), ModelSettings(**MODEL), SETTINGS)
     model, dtype, batches = CaptioningModel(task.description), getattr(torch, precision), []
     for images in np.random.default_rng(0).choice(task.training, (steps, SETTINGS.batch_size), replace=False):
         texts = [[encode_caption(t, model.vocabulary, SETTINGS.max_words) for t in task.captions[i]] for i in images]
@@ -88,7 +89,7 @@ def job_rate(workdir: str, workers: int, batch_size: int, seconds: float) -> flo
 
     threading.Thread(target=stop_in_time, daemon=True).start()
     with suppress(SystemExit):
-        ray_caption.train(workdir, name=name, workers=workers, batch_size=batch_size)
+        ray_caption.train(workdir, model=MODEL, name=name, workers=workers, batch_size=batch_size)
     files.delete_folder(WorkDir.open(workdir).run_folder(name))
     return clock.rate() * batch_size
 

@@ -11,6 +11,9 @@ topics:
   model: work/coco-simnet/runs/default/model  # COCO's extractor: run jobs/coco-simnet.yaml first
 
 model:
+  input_attention: true
+  shared_scorer: true
+  gate_temperature: 1
   visual_attention_size: 49
   topic_attention_size: 5
   topics: 5
@@ -21,6 +24,7 @@ train:
   batch_size: 16  # 80 captions
   betas: [0.8, 0.999]
   label_smoothing: 0
+  gate_warm_up: 0
   patience: 50
   visual_attention_first: false
   epochs: 20

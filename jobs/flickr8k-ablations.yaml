@@ -13,6 +13,7 @@ model:
   grid_size: 256
   hidden_size: 256
   dropout: 0.3
+  input_attention: true
   shared_scorer: true
   gate_temperature: 1
   visual_attention_size: 49

@@ -10,8 +10,19 @@ extract:
 
 topics:
 
+# The full model of the paper. Leave this section out for the tuned defaults.
+model:
+  input_attention: true
+  shared_scorer: true
+  gate_temperature: 1
+  visual_attention_size: 49
+  topics: 5
+  dropout: 0.3
+
 train:
   epochs: 8
+  learning_rate: 2e-3
+  gate_warm_up: 0
 
 caption:
   split: test

@@ -1,4 +1,5 @@
-# How the bundled model `resnet50` is made: Flickr8k's training split, and most of 2,344 photos of COCO val2017.
+# How the starter model, `dinov2`, is made: the model of jobs/flickr8k-dinov2.yaml goes on with Flickr8k's training split and
+# most of 2,344 photos of COCO val2017.
 workdir: work/starter
 
 prepare:
@@ -8,9 +9,15 @@ prepare:
   test_share: 0.15
 
 extract:
-  backbone: timm/resnet50.a1_in1k
+  backbone: facebook/dinov2-small
+  size: 224
+  grid: 8
+  precision: bfloat16
 
 topics:
 
 train:
-  epochs: 8
+  start_from: work/flickr8k-dinov2/runs/default/model
+  epochs: 4
+  learning_rate: 2e-3
+  workers: 1

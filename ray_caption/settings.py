@@ -5,7 +5,16 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from ray_caption.errors import InputError
 
@@ -127,6 +136,8 @@ class TopicSettings(Section):
 
 
 class ModelSettings(Section):
+    """The defaults of the gate, the attentions, the topics and dropout won the search in docs/results.md."""
+
     decoder: Literal["simnet", "attfcn"] = "simnet"
     """`simnet`, or `attfcn` for semantic attention with any topic source."""
     grid_size: PositiveInt = 512
@@ -135,25 +146,25 @@ class ModelSettings(Section):
     """The width of word and topic embeddings."""
     hidden_size: PositiveInt = 512
     """The width of the LSTM."""
-    topics: PositiveInt = 5
+    topics: PositiveInt = 4
     """The topics, or attributes, that the decoder sees."""
-    dropout: Share = 0.3
-    """On the LSTM's inputs and its hidden state; half as much before the output layer."""
-    input_attention: bool = True
-    """simnet: over the grid, or else the LSTM gets its mean. attfcn: whether attributes enter the input."""
+    dropout: Share = 0.43
+    """On the LSTM's inputs and its state; half as much before the output layer. For attfcn the default is 0.3."""
+    input_attention: bool = False
+    """simnet: over the grid, or else the LSTM gets its mean. attfcn, true by default: attributes enter it."""
     output_attention: bool = True
     """simnet: over the grid, for the output. attfcn: whether attributes enter the output."""
     topic_attention: bool = True
     """simnet: over the topics."""
     gate: Literal["learned"] | Annotated[float, Field(ge=0, le=1)] = "learned"
     """simnet: `learned`, or a fixed weight for the topics' side; 0.5 is the paper's "no gate"."""
-    shared_scorer: bool = True
-    """simnet: the gate scores with topic attention's weights."""
+    shared_scorer: bool = False
+    """simnet: the gate scores with topic attention's weights, as in the paper."""
     gate_size: PositiveInt = 64
     """simnet: the width of a scorer that is not shared."""
-    gate_temperature: PositiveFloat = 1.0
+    gate_temperature: PositiveFloat = 0.59
     """simnet: divides the gate's score. Above 1 the gate stays nearer to 0.5."""
-    visual_attention_size: PositiveInt = 49
+    visual_attention_size: PositiveInt = 32
     """simnet: the width of input and of output attention."""
     topic_attention_size: PositiveInt = 64
     """simnet: the width of topic attention (5 in the paper)."""
@@ -167,6 +178,12 @@ class ModelSettings(Section):
     """attfcn: the regulariser's p, against attention that stays on one attribute."""
     penalty_q: Annotated[float, Field(gt=0, le=1)] = 0.5
     """attfcn: its q, against attention that is spread at one step."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _semantic_attentions_defaults(cls, values: Any) -> Any:
+        is_semantic = isinstance(values, dict) and values.get("decoder") == "attfcn"
+        return {"input_attention": True, "dropout": 0.3} | values if is_semantic else values
 
     @property
     def sees_topics(self) -> bool:
@@ -192,7 +209,7 @@ class TrainSettings(Section):
     """Stop after this many epochs without a better validation CIDEr."""
     batch_size: PositiveInt = 16
     """Images a step, over all workers, each with all its captions."""
-    learning_rate: PositiveFloat = 2e-3
+    learning_rate: PositiveFloat = 3.78e-3
     """The schedule's highest rate."""
     schedule: Literal["one_cycle", "constant", "decay"] = "one_cycle"
     """`one_cycle`, `constant`, or exponential `decay`."""
@@ -202,8 +219,8 @@ class TrainSettings(Section):
     """`adam` or `rmsprop`."""
     betas: tuple[Share, Share] = (0.9, 0.999)
     """Adam's."""
-    gate_warm_up: Annotated[float, Field(ge=0)] = 0
-    """The epochs over which simNet's gate is let go from 0.5, so that both its sides learn first."""
+    gate_warm_up: Annotated[float, Field(ge=0)] = 0.559
+    """The epochs over which simNet's gate is let go from 0.5, so that both sides learn. Not with `start_from`."""
     fine_tune_epochs: Annotated[int, Field(ge=0)] = 0
     """The most epochs of a second phase, which trains the decoder and the backbone together, from pixels."""
     fine_tune_rate: PositiveFloat = 1e-5

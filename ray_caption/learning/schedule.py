@@ -24,7 +24,7 @@ def rate_after(epochs: float, settings: TrainSettings) -> float:
 
 
 def gate_freedom_after(epochs: float, settings: TrainSettings) -> float:
-    return epochs / settings.gate_warm_up if epochs < settings.gate_warm_up else 1
+    return epochs / settings.gate_warm_up if epochs < settings.gate_warm_up and not settings.start_from else 1
 
 
 def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:

@@ -72,5 +72,7 @@ def test_results_go_to_standard_output_and_messages_do_not(cli, caption, tmp_pat
 
 def test_prepare_and_status(cli, tmp_path):
     result = cli("prepare", write_dataset(tmp_path / "data", 12, 2, 1), "-o", tmp_path / "work", "--set", "min_count=1")
-    assert result.stdout == "15 images (12 train, 2 val, 1 test), 30 captions, 10 words\n"
+    images, vocabulary, topics, dropped = result.stdout.splitlines()
+    assert (images, dropped) == ("15 images (12 train, 2 val, 1 test), 30 captions", "Images left out: none")
+    assert vocabulary.startswith("Vocabulary: 10 words") and topics.startswith("Topics: 7 words")
     assert cli("status", tmp_path / "work").stdout == "Corpus: 15 images (12 train, 2 val, 1 test)\n"

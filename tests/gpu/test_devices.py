@@ -38,7 +38,8 @@ def test_half_precision_grids_are_near_float32(tiny_backbone, device, precision,
 
 @pytest.mark.parametrize(("device", "precision"), [("cpu", "bfloat16"), on_gpu("float32"), on_gpu("float16")])
 def test_most_captions_equal_those_of_a_cpu_in_float32(tiny_backbone, tiny_model, device, precision):
-    parts = [fetch_backbone(str(tiny_backbone))], [load_model(str(tiny_model))], DecodingSettings()
+    # An untrained model only repeats itself. Forbid that, and each of its words is a near tie.
+    parts = [fetch_backbone(str(tiny_backbone))], [load_model(str(tiny_model))], DecodingSettings(no_repeats=False)
     ours, exact = (
         CaptionColumns(Engine(*how), *parts)(PIXELS)["caption"] for how in [(device, precision), ("cpu", "float32")]
     )

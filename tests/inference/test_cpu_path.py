@@ -118,12 +118,14 @@ def test_a_refused_precision_deletes_nothing(caption, ray_cluster, tmp_path):
     assert len(pd.read_parquet(tmp_path / "out")) == 2
 
 
-def test_the_starter_model_in_int8(real_backbone, in_process, tmp_path, caplog):
+@pytest.mark.parametrize(("name", "backbone"), [("dinov2", "starter_backbone"), ("resnet50", "real_backbone")])
+def test_the_bundled_models_in_int8(name, backbone, request, in_process, tmp_path, caplog):
+    real_backbone = request.getfixturevalue(backbone)
     photos = [str(SAMPLES / name) for name in ("chelsea.png", "motorcycle_left.png", "astronaut.png")]
     pixels, _ = load_pixels(photos, real_backbone.spec.preprocessing)
-    rounded = grid_encoder(real_backbone, Engine("cpu", "int8"), load_model("resnet50").calibration)(pixels)
+    rounded = grid_encoder(real_backbone, Engine("cpu", "int8"), load_model(name).calibration)(pixels)
     assert 0.95 < cosines(rounded, plain(real_backbone, pixels)).mean() < 0.9999
-    ray_caption.caption(photos, tmp_path / "out")
+    ray_caption.caption(photos, tmp_path / "out", model=name)
     rows = pd.read_parquet(tmp_path / "out").set_index("uri")
     assert "motorcycle" in rows.caption[photos[1]] and "motorcycle" in rows.topics[photos[1]]
     assert not [record for record in caplog.records if record.levelname == "WARNING"]

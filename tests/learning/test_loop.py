@@ -116,7 +116,7 @@ def test_training_stops_early_and_keeps_the_best_model(train, work, monkeypatch)
 def test_a_run_can_be_lengthened_but_not_mixed(train, work, tmp_path):
     train(epochs=1)
     assert train(epochs=2, batch_size=6).epochs == 2
-    with pytest.raises(InputError, match="learning rate 0.002, not 0.1.*--overwrite"):
+    with pytest.raises(InputError, match="learning rate 0.00378, not 0.1.*--overwrite"):
         train(learning_rate=0.1)
     with pytest.raises(InputError, match="hidden size 32, not 8"):
         train(model=SIZES | {"dropout": 0.2, "hidden_size": 8})

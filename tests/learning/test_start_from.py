@@ -24,7 +24,7 @@ def test_the_vocabulary_grows_and_what_was_learned_is_kept(train, work, tmp_path
     before, after = (safetensors.torch.load(model.weights) for model in (old, new))
     assert all((after[name][: len(value)] - value).abs().max() < 1e-6 for name, value in before.items())
 
-    train(name="own", model={"dropout": 0.1}, start_from=first, epochs=9, learning_rate=0.02)
+    train(name="own", model={"dropout": 0.1}, start_from=first, epochs=25, patience=25, learning_rate=0.02)
     assert all("resting upon" in caption for caption in ray_caption.analyse(work, name="own").captions.values())
 
 

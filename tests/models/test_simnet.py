@@ -54,7 +54,8 @@ def paper_logits(model, grid, topics, words):
         if r is not None:
             gamma = settings.gate
             if gamma == "learned":
-                gamma = torch.sigmoid(score(model.context_key, s, h) - score(model.visual_key, r, h))  # 14, 16, 17
+                gamma = score(model.context_key, s, h) - score(model.visual_key, r, h)  # 16, 17
+                gamma = torch.sigmoid(gamma / settings.gate_temperature)  # 14
             s = gamma * s + (1 - gamma) * r  # 15
         logits.append(linear(model.output, s))  # 18
     return torch.stack(logits)

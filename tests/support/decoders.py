@@ -19,6 +19,7 @@ TABLE_3 = ("baseline", "input", "output", "input-output", "topic", "topic-gate",
 SIMNETS = {name: ROWS[name].model for name in TABLE_3} | {
     "no layer norm": {"layer_norm": False},
     "own scorer": {"shared_scorer": False, "gate_size": 2},
+    "sharp gate": {"gate_temperature": 0.5},
     "fixed gate": {"gate": 0.8},
     "gate without topics": {"topic_attention": False},
 }
@@ -38,7 +39,8 @@ VARIANTS = SIMNETS | SEMANTIC
 def make(variant="simnet"):
     torch.manual_seed(0)
     sizes = {"visual_attention_size": 4, "topic_attention_size": 3, "topics": 2}
-    settings = ModelSettings(grid_size=G, embedding_size=E, hidden_size=D, **sizes, **VARIANTS[variant])
+    paper = {"input_attention": True, "shared_scorer": True, "gate_temperature": 1}
+    settings = ModelSettings(grid_size=G, embedding_size=E, hidden_size=D, **sizes, **paper | VARIANTS[variant])
     model = DECODERS[settings.decoder](settings, CHANNELS, WORDS)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.7)

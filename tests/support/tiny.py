@@ -21,6 +21,9 @@ SIZES = {
     "topic_attention_size": 6,
     "topics": 2,
     "dropout": 0.0,
+    "input_attention": True,
+    "shared_scorer": True,
+    "gate_temperature": 1.0,
 }
 CHANNELS = 32
 
