@@ -12,6 +12,9 @@ demo: $(INSTALLED)
 		for name in $(SAMPLES); do set -- "$$@" "$$folder/$$name"; done; fi; \
 	$(BIN)/ray-caption caption -o work/demo --overwrite --show 1000 -- "$$@"
 
+# Two test processes share the cores, so Ray's workers must neither spin nor give way.
+test: export OMP_WAIT_POLICY := passive
+test: export RAY_worker_niceness := 0
 test: $(INSTALLED)
 	-@$(MAKE) --no-print-directory backbone
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
