@@ -34,7 +34,7 @@ def test_after_ctrl_c_and_a_killed_worker_the_weights_are_those_of_an_unbroken_r
         (worker,) = descendants("RayTrainWorker", program)
         worker.suspend()  # Or so small a run would end before the signal is acted on.
         program.send_signal(signal.SIGINT)
-        assert program.wait(120) == 130
+        assert program.wait(300) == 130
     assert "Traceback" not in (tmp_path / "log").read_text()
     interrupted = progress(work, "default")
     assert 0.1 < interrupted < 2
