@@ -356,13 +356,6 @@ class Job(Section):
     evaluate: EvaluateSettings = EvaluateSettings()
 
 
-_PATH_SETTINGS = """
-    workdir prepare.datasets prepare.images extract.backbone extract.model topics.file topics.model topics.word_list
-    train.start_from train.word_vectors caption.input caption.output caption.model caption.topics
-    evaluate.captions evaluate.references evaluate.corenlp
-"""
-PATH_SETTINGS = _PATH_SETTINGS.split()
-
 SectionT = TypeVar("SectionT", bound=Section)
 
 

@@ -11,10 +11,16 @@ from ray_caption.errors import InputError
 from ray_caption.models.backbone_files import is_hub_name
 from ray_caption.models.folder import bundled_models
 from ray_caption.progress import log
-from ray_caption.settings import PATH_SETTINGS, Job
+from ray_caption.settings import Job
 from ray_caption.stages.job_file import load_job
 from ray_caption.stages.run import plan_stages
 from ray_caption.storage import files
+
+_PATH_SETTINGS = """
+    workdir prepare.datasets prepare.images extract.backbone extract.model topics.file topics.model topics.word_list
+    train.start_from train.word_vectors caption.input caption.output caption.model caption.topics
+    evaluate.captions evaluate.references evaluate.corenlp
+"""
 
 
 def submit(
@@ -45,7 +51,7 @@ def submit(
 
 
 def _paths(job: Job) -> Iterator[tuple[str, str]]:
-    for key in PATH_SETTINGS:
+    for key in _PATH_SETTINGS.split():
         value: Any = job
         for name in key.split("."):
             value = getattr(value, name)
