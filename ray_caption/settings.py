@@ -97,7 +97,7 @@ class BatchSettings(Section):
 
 class ExtractSettings(BatchSettings):
     backbone: Location | None = None
-    """A timm model, DINOv2 or ViT: a hub name or a folder. Default: the last one used here, else ResNet-50."""
+    """A timm model, DINOv2, SigLIP or ViT: a hub name or a folder. Default: the last one used here, else ResNet-50."""
     size: Annotated[int, Field(ge=16, le=2048)] | None = None
     """The side, in pixels, that photos are squashed to. Default: the backbone's own."""
     grid: PositiveInt | None = None

@@ -37,7 +37,7 @@ class Backbone(nn.Module):
             )
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """uint8 (B, H, W, 3) to grids (B, k, channels). A class token, which sums up the photo, joins every cell."""
+        """uint8 (B, H, W, 3) to grids (B, k, channels). A transformer's summary of the photo joins every cell."""
         # The permuted view is channels-last as it stands: nothing is copied.
         images = (pixels.permute(0, 3, 1, 2).type_as(self.mean) - self.mean) / self.std
         maps = found = self.network.forward_features(images)
@@ -48,9 +48,15 @@ class Backbone(nn.Module):
         if self._pooled_side < self._side:
             maps = F.adaptive_avg_pool2d(maps, self._pooled_side)
         cells = maps.flatten(2).transpose(1, 2)
+        summary = self._summary(found)
+        return cells if summary is None else torch.cat([cells, summary.expand(-1, self._pooled_side**2, -1)], dim=2)
+
+    def _summary(self, tokens: Tensor) -> Tensor | None:
+        """The class token, or else what attention pooling makes of the tokens, as in SigLIP."""
         if self._leading_tokens:
-            return torch.cat([cells, found[:, :1].expand(-1, self._pooled_side**2, -1)], dim=2)
-        return cells
+            return tokens[:, :1]
+        pool = getattr(self.network, "attn_pool", None) if self._leading_tokens == 0 else None
+        return None if pool is None else pool(tokens)[:, None]
 
 
 def _load_network(source: BackboneFiles) -> Any:

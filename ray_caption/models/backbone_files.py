@@ -86,7 +86,8 @@ def fetch_backbone(name: str, size: int | None = None, grid: int | None = None) 
         )
     except (FileNotFoundError, AttributeError, KeyError, TypeError, ValueError):
         raise InputError(
-            f"{name} is not a timm model, nor a DINOv2 or ViT of `transformers`, with a {_CONFIG} and a {_WEIGHTS}."
+            f"{name} is not a timm model, nor a DINOv2, SigLIP or ViT of `transformers`, "
+            f"with a {_CONFIG} and a {_WEIGHTS}."
         ) from None
     return BackboneFiles(spec, weights)
 

@@ -1,4 +1,4 @@
-"""DINOv2 and ViT as the `transformers` library stores them, translated for timm's VisionTransformer."""
+"""DINOv2, SigLIP and ViT as the `transformers` library stores them, translated for timm's VisionTransformer."""
 
 import re
 from collections.abc import Mapping
@@ -9,12 +9,12 @@ ARCHITECTURE = "vit_base_patch16_224"
 RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 _RENAMES = {
-    r"^(vit|dinov2)\.": "",
+    r"^(vit|dinov2|vision_model)\.": "",
     r"^embeddings\.cls_token": "cls_token",
     r"^embeddings\.position_embeddings": "pos_embed",
     r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
     r"^layernorm\.": "norm.",
-    r"^encoder\.layer": "blocks",
+    r"^encoder\.layers?": "blocks",
     r"attention\.attention": "attn",
     r"attention\.output\.dense": "attn.proj",
     r"intermediate\.dense": "mlp.fc1",
@@ -22,16 +22,44 @@ _RENAMES = {
     r"layernorm_before": "norm1",
     r"layernorm_after": "norm2",
     r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+    # SigLIP's own names:
+    r"^embeddings\.position_embedding\.weight": "pos_embed",
+    r"^embeddings\.patch_embedding\.": "patch_embed.proj.",
+    r"^post_layernorm": "norm",
+    r"layer_norm(\d)": r"norm\1",
+    r"self_attn\.q_proj": "attn.query",
+    r"self_attn\.k_proj": "attn.key",
+    r"self_attn\.v_proj": "attn.value",
+    r"self_attn\.out_proj": "attn.proj",
+    r"^head\.probe": "attn_pool.latent",
+    r"^head\.attention\.out_proj": "attn_pool.proj",
+    r"^head\.layernorm": "attn_pool.norm",
+    r"^head\.": "attn_pool.",
 }
-_UNUSED = ("classifier.", "pooler.", "embeddings.mask_token")
+_UNUSED = ("classifier.", "pooler.", "embeddings.mask_token", "text_model.", "logit_")
+# SigLIP's configuration leaves out the sizes that are its library's defaults.
+_SIGLIP = {
+    "patch_size": 16,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+}
 
 
 def is_supported(config: Mapping[str, Any]) -> bool:
     plain = config.get("hidden_act", "gelu") == "gelu" and not config.get("use_swiglu_ffn")
-    return config.get("model_type") in ("dinov2", "vit") and plain
+    return config.get("model_type") in ("dinov2", "siglip", "vit") and plain
 
 
 def timm_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
+    if config["model_type"] == "siglip":
+        sizes = _sizes(_SIGLIP | config["vision_config"])
+        return sizes | {"class_token": False, "global_pool": "map", "act_layer": "gelu_tanh"}
+    return _sizes(config)
+
+
+def _sizes(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "patch_size": config["patch_size"],
         "embed_dim": config["hidden_size"],
@@ -48,7 +76,7 @@ def timm_weights(weights: Mapping[str, Any]) -> dict[str, Any]:
     """Weights that already have timm's names come back as they are."""
     import torch
 
-    if not any(name.endswith("embeddings.cls_token") for name in weights):
+    if not any("embeddings.position_embedding" in name for name in weights):
         return dict(weights)
     renamed = {}
     for name, value in weights.items():
@@ -59,4 +87,8 @@ def timm_weights(weights: Mapping[str, Any]) -> dict[str, Any]:
     for query in [name for name in renamed if ".query." in name]:
         parts = [renamed.pop(query.replace("query", part)) for part in ("query", "key", "value")]
         renamed[query.replace("query", "qkv")] = torch.cat(parts)
+    renamed["pos_embed"] = renamed["pos_embed"].view(1, *renamed["pos_embed"].shape[-2:])
+    for part in ("weight", "bias"):
+        if (joined := renamed.pop(f"attn_pool.attention.in_proj_{part}", None)) is not None:
+            renamed[f"attn_pool.q.{part}"], renamed[f"attn_pool.kv.{part}"] = joined.tensor_split([len(joined) // 3])
     return renamed

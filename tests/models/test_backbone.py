@@ -76,6 +76,22 @@ def test_a_transformers_folder_gives_what_that_library_does(tmp_path, kind, size
     torch.testing.assert_close(ours[:, 3, 32:], tokens[:, 0], atol=1e-3, rtol=1e-3)
 
 
+def test_siglip_gives_the_tokens_and_the_summary_that_its_library_does(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.SiglipConfig(text_config=sizes, vision_config=sizes | {"patch_size": 8, "image_size": 32})
+    (theirs := transformers.SiglipModel(config).eval()).save_pretrained(tmp_path)
+    inputs = {"size": {"height": 32, "width": 32}, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(inputs))
+
+    expected = theirs.vision_model(pixels(32).permute(0, 3, 1, 2) / 127.5 - 1)
+    ours = Backbone(fetch_backbone(str(tmp_path)))(pixels(32))
+    torch.testing.assert_close(ours[:, :, :32], expected.last_hidden_state, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(ours[:, 3, 32:], expected.pooler_output, atol=1e-4, rtol=1e-4)
+
+
 def test_a_transformer_runs_in_int8(tmp_path, caplog):
     source = fetch_backbone(write_timm(tmp_path, "vit_tiny_patch16_224", 64, True, **VIT), grid=2)
     backbone, photos = Backbone(source), pixels(64, 40)
