@@ -46,7 +46,8 @@ class EagerCaptioner:
 def ray_recipe(folder: str, batch_size: int) -> float:
     import ray.data
 
-    from ray_caption.distributed.runtime import connect, quiet_context
+    from ray_caption.distributed.chatter import quiet_context
+    from ray_caption.distributed.runtime import connect
     from ray_caption.distributed.scope import ray_scope
 
     clock = Clock()

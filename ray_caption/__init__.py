@@ -11,11 +11,12 @@ from ray_caption.errors import InputError, RayCaptionError, TemporaryError
 if TYPE_CHECKING:
     from ray_caption.stages.analyse import analyse
     from ray_caption.stages.caption import caption
-    from ray_caption.stages.captioner import BatchCaptioner, Caption, Captioner
+    from ray_caption.stages.captioner import BatchCaptioner, Captioner
     from ray_caption.stages.evaluate import evaluate
     from ray_caption.stages.explain import explain
     from ray_caption.stages.export import export
     from ray_caption.stages.extract import extract
+    from ray_caption.stages.loaded_model import Caption
     from ray_caption.stages.prepare import prepare
     from ray_caption.stages.run import run
     from ray_caption.stages.status import status

@@ -162,7 +162,7 @@ def prepare(
 @app.command()
 def extract(
     workdir: WorkDir,
-    backbone: Annotated[str | None, Option(metavar="NAME", help="A timm model or DINOv2: hub name or folder.")] = None,
+    backbone: Annotated[str | None, Option(metavar="NAME", help="timm, DINOv2 or SigLIP: hub name or folder.")] = None,
     model: Annotated[
         str | None, Option("--model", metavar="MODEL", help="Write this model's topics in the same pass.")
     ] = None,

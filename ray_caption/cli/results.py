@@ -57,7 +57,7 @@ def _corpus(summary: "CorpusSummary") -> Iterator[str]:
 
 
 def _topics(summary: "TopicSummary") -> Iterator[str]:
-    yield f"{counted(len(summary.words), 'topic word')}: {', '.join(summary.words[:10])}, ..."
+    yield f"{counted(len(summary.words), 'topic word')}, such as {', '.join(summary.words[:10])}"
     for split, score in summary.scores.items():
         yield f"Best 5 topics, {split}: {_quality(score)}{upper_bound_note(summary.upper_bound)}"
 

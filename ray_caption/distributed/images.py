@@ -15,9 +15,10 @@ import ray.data
 
 from ray_caption.batch.loading import ImageModel, apply_model, load_blocks
 from ray_caption.batch.plan import Plan
+from ray_caption.distributed.chatter import quiet_context
 from ray_caption.distributed.elastic import Elastic
+from ray_caption.distributed.failures import plain_errors
 from ray_caption.distributed.heap import keep_freed_memory
-from ray_caption.distributed.runtime import plain_errors, quiet_context
 from ray_caption.distributed.shared_paths import check_shared
 from ray_caption.distributed.sizing import Pool, size_inference
 from ray_caption.distributed.work import ImageWork

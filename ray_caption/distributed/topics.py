@@ -7,8 +7,8 @@ import torch
 
 from ray_caption.distributed import cluster
 from ray_caption.distributed.elastic import Elastic
+from ray_caption.distributed.failures import plain_errors
 from ray_caption.distributed.relay import relay
-from ray_caption.distributed.runtime import plain_errors
 from ray_caption.distributed.shared_paths import check_shared
 from ray_caption.distributed.sizing import size_inference
 from ray_caption.learning.topics import TopicResult, TopicTask, learn_topics

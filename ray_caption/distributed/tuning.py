@@ -16,8 +16,8 @@ from ray.tune.search import Searcher
 
 from ray_caption.distributed import cluster
 from ray_caption.distributed.elastic import Elastic
+from ray_caption.distributed.failures import plain_errors
 from ray_caption.distributed.private_cluster import environment
-from ray_caption.distributed.runtime import plain_errors
 from ray_caption.distributed.shared_paths import check_shared
 from ray_caption.distributed.sizing import Pool, size_search
 from ray_caption.distributed.training import train_in_worker, train_on_pool

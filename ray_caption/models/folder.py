@@ -1,6 +1,7 @@
 """The model folder: its files, as bytes. Free of torch; `captioning_model` builds the networks."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ import safetensors.numpy
 from pydantic import BaseModel
 
 from ray_caption.errors import InputError
-from ray_caption.models.backbone_files import BackboneFiles, BackboneSpec
+from ray_caption.models.backbone_files import BackboneFiles, BackboneSpec, fetch_pinned_backbone
 from ray_caption.settings import ModelSettings, TopicSource
 from ray_caption.storage import files
 from ray_caption.storage.documents import Document, fingerprint
@@ -107,6 +108,13 @@ def load_lender(name: str) -> StoredModel:
     if (model := load_model(name)).description.extractor.given:
         raise InputError(f"The model {name} was given its topics, so it has no extractor to lend.")
     return model
+
+
+def frozen_backbones(models: Sequence[StoredModel]) -> list[BackboneFiles]:
+    """Models that share a backbone get the same object, which is then sent to the actors once."""
+    specs = {model.description.backbone.id: model.description.backbone for model in models}
+    fetched = {key: fetch_pinned_backbone(spec) for key, spec in specs.items()}
+    return [fetched[model.description.backbone.id] for model in models]
 
 
 def _read_whole(path: str) -> bytes:

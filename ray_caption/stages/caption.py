@@ -14,10 +14,13 @@ from ray_caption.data.topic_files import GivenTopics, read_topics
 from ray_caption.distributed.scope import ray_scope
 from ray_caption.distributed.work import ImageWork, check_paths, check_precision, index_containers
 from ray_caption.errors import InputError
+from ray_caption.models.folder import frozen_backbones
+from ray_caption.parsing import parse
 from ray_caption.progress import counted, log
-from ray_caption.settings import CaptionSettings, parse
+from ray_caption.settings import CaptionSettings
+from ray_caption.stages.checks import check_precision_fits
 from ray_caption.stages.output import RECIPE_FILE, Recipe, caption_table, model_copy_folder, warn_of_upper_bound
-from ray_caption.stages.recipe import check_precision_fits, choose_recipe, frozen_backbones
+from ray_caption.stages.recipe import choose_recipe
 from ray_caption.storage import files, lock
 from ray_caption.storage.tables import CAPTIONS, PartTable
 

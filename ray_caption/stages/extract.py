@@ -11,7 +11,8 @@ from ray_caption.distributed.work import ImageWork
 from ray_caption.errors import InputError
 from ray_caption.models.backbone_files import BackboneFiles, fetch_backbone, fetch_pinned_backbone
 from ray_caption.models.folder import StoredModel, load_lender
-from ray_caption.settings import DEFAULT_BACKBONE, ExtractSettings, parse
+from ray_caption.parsing import parse
+from ray_caption.settings import DEFAULT_BACKBONE, ExtractSettings
 from ray_caption.stages.workdir import FeatureSet, TopicSet, WorkDir
 from ray_caption.storage import files, lock
 from ray_caption.storage.documents import fingerprint

@@ -7,7 +7,8 @@ import yaml
 
 from ray_caption.data.text import read_text
 from ray_caption.errors import InputError
-from ray_caption.settings import Job, parse
+from ray_caption.parsing import parse
+from ray_caption.settings import Job
 from ray_caption.storage import files
 
 

@@ -14,7 +14,8 @@ from ray_caption.data.tokens import tokenize
 from ray_caption.data.topic_words import choose_topic_words
 from ray_caption.data.vocabulary import Vocabulary
 from ray_caption.errors import InputError
-from ray_caption.settings import PrepareSettings, TopicSettings, parse
+from ray_caption.parsing import parse
+from ray_caption.settings import PrepareSettings, TopicSettings
 from ray_caption.stages.workdir import Words, WorkDir
 from ray_caption.storage import files, lock, tables
 

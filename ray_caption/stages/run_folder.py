@@ -4,7 +4,7 @@ from ray_caption.errors import InputError
 from ray_caption.learning.history import CHECKPOINT_FILE, CURVES_FOLDER, MODEL_FOLDER, RUN_FILE, TrainingRun
 from ray_caption.learning.task import TrainingTask
 from ray_caption.models.folder import CALIBRATION_FILE, DESCRIPTION_FILE, WEIGHTS_FILE
-from ray_caption.settings import differences
+from ray_caption.parsing import differences
 from ray_caption.storage import files
 
 WAY_ON = "Use another --name, or pass --overwrite."

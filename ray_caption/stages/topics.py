@@ -18,8 +18,9 @@ from ray_caption.errors import InputError
 from ray_caption.learning.topics import TopicTask
 from ray_caption.metrics.topics import topic_quality
 from ray_caption.models.folder import ExtractorSpec, StoredModel, load_lender
+from ray_caption.parsing import parse
 from ray_caption.progress import counted, log, meter
-from ray_caption.settings import TopicSettings, parse
+from ray_caption.settings import TopicSettings
 from ray_caption.stages.examples import Examples, load_examples
 from ray_caption.stages.workdir import TopicSet, WorkDir
 from ray_caption.storage import files, lock

@@ -10,8 +10,9 @@ from ray_caption.distributed.training import train_on_cluster
 from ray_caption.errors import InputError
 from ray_caption.learning.history import MODEL_FOLDER, SEARCH_FILE, TrainingRun
 from ray_caption.learning.task import TrainingTask
+from ray_caption.parsing import parse
 from ray_caption.progress import log, meter, upper_bound_note
-from ray_caption.settings import ModelSettings, TrainSettings, parse
+from ray_caption.settings import ModelSettings, TrainSettings
 from ray_caption.stages.calibration import add_calibration
 from ray_caption.stages.phases import PHASE_NAMES, run_phases
 from ray_caption.stages.training_task import make_task

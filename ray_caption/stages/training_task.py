@@ -10,8 +10,9 @@ from ray_caption.learning.history import TrainingRun
 from ray_caption.learning.task import TrainingTask
 from ray_caption.models.captioning_model import topic_ids
 from ray_caption.models.folder import ModelDescription, StoredModel, load_model
+from ray_caption.parsing import differences
 from ray_caption.progress import log
-from ray_caption.settings import ModelSettings, TrainSettings, differences
+from ray_caption.settings import ModelSettings, TrainSettings
 from ray_caption.stages.examples import Examples, load_examples
 from ray_caption.stages.run_folder import MAY_CHANGE_FREELY
 from ray_caption.stages.workdir import TopicSet, WorkDir

@@ -14,9 +14,10 @@ from ray_caption.errors import InputError, RayCaptionError
 from ray_caption.learning.history import MODEL_FOLDER, RUN_FILE, SEARCH_FILE
 from ray_caption.learning.task import TrainingTask
 from ray_caption.models.folder import CALIBRATION_FILE, load_model
+from ray_caption.parsing import differences, parse
 from ray_caption.progress import counted, log
 from ray_caption.report.trials import trial_plot, trial_rows, trial_table
-from ray_caption.settings import Job, differences, parse
+from ray_caption.settings import Job
 from ray_caption.stages.calibration import add_calibration
 from ray_caption.stages.job_file import load_job
 from ray_caption.stages.phases import phases_of

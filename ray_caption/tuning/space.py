@@ -8,7 +8,8 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel
 
 from ray_caption.errors import InputError
-from ray_caption.settings import Job, parse, setting_names
+from ray_caption.parsing import parse, setting_names
+from ray_caption.settings import Job
 
 Kind = Literal["choice", "grid", "uniform", "log_uniform", "integer"]
 
