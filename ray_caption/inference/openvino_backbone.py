@@ -1,10 +1,11 @@
 """The backbone on a CPU, through OpenVINO."""
 
+import fcntl
 import os
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,17 @@ def compile_backbone(
     # A compiled form fits one kind of processor, and a cluster's nodes may share a home.
     processor = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
     cached = _cache_folder() / f"{fingerprint(*recipe, precision, processor, _largest_weight())}.openvino"
-    try:
-        compiled = core.import_model(cached.read_bytes(), "CPU", options)
-    except (OSError, RuntimeError):
-        compiled = core.compile_model(_convert(source, calibration), "CPU", options)
-        with suppress(OSError):  # A read-only home only costs time.
-            files.write_bytes(str(cached.absolute()), compiled.export_model().getvalue())
+
+    def from_cache() -> Any:
+        with suppress(OSError, RuntimeError):
+            return core.import_model(cached.read_bytes(), "CPU", options)
+
+    if (compiled := from_cache()) is None:
+        with _one_at_a_time(cached.parent):
+            if (compiled := from_cache()) is None:
+                compiled = core.compile_model(_convert(source, calibration), "CPU", options)
+                with suppress(OSError):  # A read-only home only costs time.
+                    files.write_bytes(str(cached.absolute()), compiled.export_model().getvalue())
     request, step = compiled.create_infer_request(), compiled.input().shape[0]
 
     def encode(pixels: NDArray[np.uint8]) -> Tensor:
@@ -52,6 +58,17 @@ def compile_backbone(
         return torch.from_numpy(request.infer([whole], share_outputs=True)[0][: len(pixels)]).half()
 
     return lambda pixels: torch.cat([encode(pixels[at : at + step]) for at in range(0, len(pixels), step)])
+
+
+@contextmanager
+def _one_at_a_time(folder: Path) -> Iterator[None]:
+    """Converting takes several times the memory of running, so a node's other actors wait for the first one's work."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def import_openvino() -> Any:

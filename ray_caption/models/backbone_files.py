@@ -89,7 +89,7 @@ def fetch_backbone(name: str, size: int | None = None, grid: int | None = None) 
             f"{name} is not a timm model, nor a DINOv2, SigLIP or ViT of `transformers`, "
             f"with a {_CONFIG} and a {_WEIGHTS}."
         ) from None
-    return BackboneFiles(spec, weights)
+    return BackboneFiles(spec, transformers_format.without_text_model(weights))
 
 
 def _timm_inputs(config: dict[str, Any]) -> Preprocessing:
@@ -117,7 +117,7 @@ def fetch_pinned_backbone(spec: BackboneSpec) -> BackboneFiles:
             f"The backbone {spec.name} has changed since this model was trained on it. "
             f"Restore the weights whose SHA-256 is {spec.sha256}."
         )
-    return BackboneFiles(spec, weights)
+    return BackboneFiles(spec, transformers_format.without_text_model(weights))
 
 
 def is_hub_name(name: str) -> bool:

@@ -1,5 +1,6 @@
 """DINOv2, SigLIP and ViT as the `transformers` library stores them, translated for timm's VisionTransformer."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -36,7 +37,7 @@ _RENAMES = {
     r"^head\.layernorm": "attn_pool.norm",
     r"^head\.": "attn_pool.",
 }
-_UNUSED = ("classifier.", "pooler.", "embeddings.mask_token", "text_model.", "logit_")
+_UNUSED = ("classifier.", "pooler.", "embeddings.mask_token")
 # SigLIP's configuration leaves out the sizes that are its library's defaults.
 _SIGLIP = {
     "patch_size": 16,
@@ -70,6 +71,21 @@ def _sizes(config: Mapping[str, Any]) -> dict[str, Any]:
         "init_values": config.get("layerscale_value"),
         "num_classes": 0,
     }
+
+
+def without_text_model(data: bytes) -> bytes:
+    """SigLIP's safetensors file, less the larger half that reads text. Slicing it takes no torch and no second copy."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    if b'"text_model.' not in data[8:start]:
+        return data
+    header, parts, size = {}, [], 0
+    for name, entry in json.loads(data[8:start]).items():
+        if name.startswith("vision_model."):
+            first, last = entry["data_offsets"]
+            parts.append(memoryview(data)[start + first : start + last])
+            header[name] = entry | {"data_offsets": [size, size := size + last - first]}
+    text = json.dumps(header).encode()
+    return b"".join([len(text).to_bytes(8, "little"), text, *parts])
 
 
 def timm_weights(weights: Mapping[str, Any]) -> dict[str, Any]:

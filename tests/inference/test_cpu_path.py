@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,14 @@ def test_the_compiled_form_is_reused_and_a_damaged_one_rebuilt(source, cache, mo
     monkeypatch.setattr(openvino_backbone, "_convert", fail)
     assert grid_encoder(source, Engine("cpu", "float32"))(PIXELS).equal(first)
     assert not caplog.records
+
+
+def test_actors_that_start_together_convert_once(source, cache, monkeypatch, caplog):
+    convert, calls = openvino_backbone._convert, []
+    monkeypatch.setattr(openvino_backbone, "_convert", lambda *given: calls.append(given) or convert(*given))
+    with ThreadPoolExecutor(3) as pool:
+        grids = list(pool.map(lambda _: grid_encoder(source, Engine("cpu", "float32"))(PIXELS), range(3)))
+    assert len(calls) == 1 and grids[0].equal(grids[2]) and not caplog.records
 
 
 def test_a_cache_that_cannot_be_written_costs_nothing_else(source, cache, caplog):

@@ -87,7 +87,8 @@ def test_siglip_gives_the_tokens_and_the_summary_that_its_library_does(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(inputs))
 
     expected = theirs.vision_model(pixels(32).permute(0, 3, 1, 2) / 127.5 - 1)
-    ours = Backbone(fetch_backbone(str(tmp_path)))(pixels(32))
+    ours = Backbone(source := fetch_backbone(str(tmp_path)))(pixels(32))
+    assert len(source.weights) < (tmp_path / "model.safetensors").stat().st_size / 2
     torch.testing.assert_close(ours[:, :, :32], expected.last_hidden_state, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(ours[:, 3, 32:], expected.pooler_output, atol=1e-4, rtol=1e-4)
 
