@@ -5,7 +5,7 @@ import torch
 
 import ray_caption
 from ray_caption import InputError
-from ray_caption.data.vocabulary import END, PAD, Vocabulary
+from ray_caption.data.vocabulary import END, PAD, START, Vocabulary
 from ray_caption.learning import lessons
 from ray_caption.learning.history import TrainingRun
 from ray_caption.metrics.reward import CiderReward
@@ -39,16 +39,28 @@ def test_the_end_token_is_rewarded(train, monkeypatch):
     assert all(caption[-1] == "<end>" or len(caption) == 20 for captions, _ in seen for caption in captions)
 
 
+class Fixed:
+    chances = (0.1, 0.1, 0.3, 0.1, 0.1, 0.2, 0.1)
+
+    def start(self, encoded, width):
+        return (torch.zeros(2000),)
+
+    def step(self, encoded, state, words):
+        return Step(torch.tensor(self.chances).log().repeat(len(words), 1), state, {})
+
+
+def test_training_draws_every_word_by_its_probability():
+    torch.manual_seed(0)
+    by_image = lessons.draw_captions(Fixed(), None, 5)
+    captions = [caption for own in by_image for caption in own]
+    assert {len(own) for own in by_image} == {5} and {caption[0] for caption in captions} == {START}
+    words = torch.tensor([word for caption in captions for word in caption[1:]])
+    assert (words.bincount() / len(words)).tolist() == pytest.approx(Fixed.chances, abs=0.02)
+    assert all(END not in caption[:-1] and (caption[-1] == END or len(caption) == 21) for caption in captions)
+
+
 def test_samples_follow_the_probabilities_and_the_rules():
     vocabulary = Vocabulary(["a", "dog", "cat"])
-
-    class Fixed:
-        def start(self, encoded, width):
-            return (torch.zeros(2000),)
-
-        def step(self, encoded, state, words):
-            return Step(torch.tensor([0.1, 0.1, 0.3, 0.1, 0.1, 0.2, 0.1]).log().repeat(len(words), 1), state, {})
-
     decoding = DecodingSettings(max_words=8, no_repeats=False)
     drawn = sample(Fixed(), None, cannot_end_on(vocabulary), decoding, range(2000)).tokens[:, 0]
     assert (drawn[:, 0].bincount() / 2000).tolist() == pytest.approx([0, 0, 0, 0, 0.25, 0.5, 0.25], abs=0.03)
