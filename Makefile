@@ -26,8 +26,9 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # The tests never leave this machine, so those with real weights need them in the hub's cache beforehand.
+BACKBONES := timm/resnet50.a1_in1k facebook/dinov2-small google/siglip-base-patch16-224
 backbone: $(INSTALLED)
-	for name in timm/resnet50.a1_in1k facebook/dinov2-small; do \
+	for name in $(BACKBONES); do \
 		$(BIN)/python -c "from ray_caption.models.backbone_files import fetch_backbone; fetch_backbone('$$name')" || exit 1; done
 
 $(INSTALLED): pyproject.toml

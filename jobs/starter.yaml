@@ -1,4 +1,4 @@
-# How the starter model, `dinov2`, is made: the model of jobs/flickr8k-dinov2.yaml goes on with Flickr8k's training split and
+# How the starter model, `siglip`, is made: the model of jobs/flickr8k-siglip.yaml goes on with Flickr8k's training split and
 # most of 2,344 photos of COCO val2017.
 workdir: work/starter
 
@@ -9,15 +9,14 @@ prepare:
   test_share: 0.15
 
 extract:
-  backbone: facebook/dinov2-small
-  size: 224
-  grid: 8
+  backbone: google/siglip-base-patch16-224
+  grid: 7
   precision: bfloat16
 
 topics:
 
 train:
-  start_from: work/flickr8k-dinov2/runs/default/model
+  start_from: work/flickr8k-siglip/runs/default/model
   epochs: 4
   learning_rate: 2e-3
   workers: 1

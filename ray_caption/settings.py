@@ -226,7 +226,7 @@ class TrainSettings(Section):
     """False leaves simNet's visual attention out of the first of two phases, as the paper does."""
     self_critical_epochs: Annotated[int, Field(ge=0)] = 0
     """The epochs of a last phase, which rewards the decoder's own captions by their CIDEr-D."""
-    self_critical_rate: PositiveFloat = 2e-4
+    self_critical_rate: PositiveFloat = 5e-4
     """The peak of that phase's one-cycle schedule."""
     self_critical_samples: Annotated[int, Field(ge=2, le=64)] = 5
     """The captions drawn for each image. Each is compared with the others."""

@@ -37,26 +37,26 @@ def real_data():
     return REAL_DATA
 
 
-def bundled_backbone(name):
+@pytest.fixture(scope="session")
+def backbone_of():
+    """From a bundled model's name to its real backbone."""
     from ray_caption import InputError
     from ray_caption.models.backbone_files import fetch_pinned_backbone
     from ray_caption.models.folder import load_model
 
-    spec = load_model(name).description.backbone
-    try:
-        return fetch_pinned_backbone(spec)
-    except InputError:
-        pytest.skip(f"{spec.name} is not in the hub's cache; `make backbone` fetches it")
+    def fetch(name):
+        spec = load_model(name).description.backbone
+        try:
+            return fetch_pinned_backbone(spec)
+        except InputError:
+            pytest.skip(f"{spec.name} is not in the hub's cache; `make backbone` fetches it")
+
+    return fetch
 
 
 @pytest.fixture(scope="session")
-def real_backbone():
-    return bundled_backbone("resnet50")
-
-
-@pytest.fixture(scope="session")
-def starter_backbone():
-    return bundled_backbone("dinov2")
+def real_backbone(backbone_of):
+    return backbone_of("resnet50")
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 from ray_caption.cli.commands import app
+from ray_caption.models.folder import STARTER_MODEL
 from tests.support.scenes import write_photos
 
 ROOT = Path(__file__).parents[1]
@@ -24,7 +25,8 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ray-caption ")]
 
 
-def test_the_readmes_commands_run(ray_cluster, starter_backbone, tmp_path, monkeypatch, capsys):
+def test_the_readmes_commands_run(ray_cluster, backbone_of, tmp_path, monkeypatch, capsys):
+    backbone_of(STARTER_MODEL)
     monkeypatch.chdir(tmp_path)
     captions = write_photos(tmp_path / "photos", range(40))
     pd.DataFrame({"file_name": [Path(path).name for path in captions], "caption": captions.values()}).to_csv(

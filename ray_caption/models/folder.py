@@ -16,7 +16,7 @@ from ray_caption.settings import ModelSettings, TopicSource
 from ray_caption.storage import files
 from ray_caption.storage.documents import Document, fingerprint
 
-STARTER_MODEL = "dinov2"
+STARTER_MODEL = "siglip"
 DESCRIPTION_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
 CALIBRATION_FILE = "calibration.safetensors"
 TUNED = "backbone."

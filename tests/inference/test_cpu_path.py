@@ -18,7 +18,7 @@ from ray_caption.inference.grids import grid_encoder, torch_encoder
 from ray_caption.inference.int8 import calibrate
 from ray_caption.models.backbone import Backbone
 from ray_caption.models.backbone_files import fetch_backbone
-from ray_caption.models.folder import load_model
+from ray_caption.models.folder import bundled_models, load_model
 from tests.support.scenes import draw_scene, write_photos
 
 PIXELS = np.stack([draw_scene(number, 32)[0] for number in range(48)])
@@ -127,9 +127,9 @@ def test_a_refused_precision_deletes_nothing(caption, ray_cluster, tmp_path):
     assert len(pd.read_parquet(tmp_path / "out")) == 2
 
 
-@pytest.mark.parametrize(("name", "backbone"), [("dinov2", "starter_backbone"), ("resnet50", "real_backbone")])
-def test_the_bundled_models_in_int8(name, backbone, request, in_process, tmp_path, caplog):
-    real_backbone = request.getfixturevalue(backbone)
+@pytest.mark.parametrize("name", bundled_models())
+def test_the_bundled_models_in_int8(name, backbone_of, in_process, tmp_path, caplog):
+    real_backbone = backbone_of(name)
     photos = [str(SAMPLES / name) for name in ("chelsea.png", "motorcycle_left.png", "astronaut.png")]
     pixels, _ = load_pixels(photos, real_backbone.spec.preprocessing)
     rounded = grid_encoder(real_backbone, Engine("cpu", "int8"), load_model(name).calibration)(pixels)
