@@ -1,6 +1,7 @@
 """Messages and progress, on standard error. Silent unless the `ray_caption` logger lets INFO through."""
 
 import logging
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,19 +32,13 @@ class Meter:
     def __init__(self, label: str, total: int | None, unit: str) -> None:
         self.label, self.total, self.unit = label, total, unit
         self.done = 0
-        self.note = ""
-        self.plain = True
+        self.note = "starting"
         self._first: tuple[float, int] | None = None
-        self._last_line = time.monotonic()
 
     def update(self, done: int, note: str = "") -> None:
-        now = time.monotonic()
         self.done, self.note = done, note
         # Start-up would drag the rate down, so it is measured from the first result.
-        self._first = self._first or (now, done)
-        if self.plain and now - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = now
-            log.info("%s %s", self.label, self.describe())
+        self._first = self._first or (time.monotonic(), done)
 
     def update_of(self, done: int, total: int) -> None:
         self.total = total
@@ -70,11 +65,25 @@ class Meter:
 
 @contextmanager
 def meter(label: str, total: int | None, unit: str = "images") -> Iterator[Meter]:
-    """One bar on a terminal; elsewhere a plain line now and then."""
+    """One bar on a terminal; elsewhere a plain line now and then, also while nothing moves."""
     shown = Meter(label, total, unit)
-    if console.is_terminal and log.isEnabledFor(logging.INFO):
-        shown.plain = False
-        with Live(shown, console=console, transient=True, redirect_stdout=False):
-            yield shown
-    else:
+    if not log.isEnabledFor(logging.INFO):
         yield shown
+        return
+    with Live(shown, console=console, transient=True, redirect_stdout=False) if console.is_terminal else _lines(shown):
+        yield shown
+
+
+@contextmanager
+def _lines(shown: Meter) -> Iterator[None]:
+    ended = threading.Event()
+
+    def tell() -> None:
+        while not ended.wait(_SECONDS_BETWEEN_LINES):
+            log.info("%s %s", shown.label, shown.describe())
+
+    threading.Thread(target=tell, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

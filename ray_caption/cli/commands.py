@@ -112,7 +112,8 @@ def export(
     verbose: Verbose = False,
 ) -> None:
     """Write captions as other tools want them."""
-    log.info("Rows exported: %s", f"{ray_caption.export(output, format, dest, since=since, overwrite=overwrite):,}")
+    rows = ray_caption.export(output, format, dest, since=since, overwrite=overwrite)
+    log.info("Exported %s%s", counted(rows, "row"), f" to {dest}" if dest else "")
 
 
 @app.command()
@@ -164,7 +165,7 @@ def extract(
     workdir: WorkDir,
     backbone: Annotated[str | None, Option(metavar="NAME", help="timm, DINOv2 or SigLIP: hub name or folder.")] = None,
     model: Annotated[
-        str | None, Option("--model", metavar="MODEL", help="Write this model's topics in the same pass.")
+        str | None, Option("--model", metavar="MODEL", help="Use this model's backbone, and write its topics too.")
     ] = None,
     workers: Workers = None,
     precision: Precision = None,

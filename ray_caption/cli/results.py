@@ -41,7 +41,7 @@ def show_captions(output: str, most: int) -> None:
         text = row["caption"] if row["error"] is None else f"[{row['error']}]"
         print(f"{name:{max(map(len, names))}}  {printable(text)}", flush=True)
     if len(rows) > most:
-        log.info("For all the captions: ray-caption export %s --format csv", output)
+        log.info("For all the captions: ray-caption export %s --format csv -o captions.csv", output)
 
 
 def _splits(images: dict[str, int]) -> str:
@@ -52,7 +52,7 @@ def _splits(images: dict[str, int]) -> str:
 def _corpus(summary: "CorpusSummary") -> Iterator[str]:
     yield f"{_splits(summary.images)}, {counted(summary.captions, 'caption')}"
     yield f"Vocabulary: {counted(summary.words, 'word')}, which make up {summary.known_share:.0%} of the training text"
-    yield f"Topics: {counted(len(summary.topics), 'word')}, such as {', '.join(summary.topics[:8])}"
+    yield f"Words fit to be topics: {len(summary.topics):,}, such as {', '.join(summary.topics[:8])}"
     yield f"Images left out: {', '.join(f'{count:,} {cause}' for cause, count in summary.dropped.items()) or 'none'}"
 
 

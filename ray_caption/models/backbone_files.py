@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from ray_caption.data.images import DecodeOptions
 from ray_caption.errors import InputError
 from ray_caption.models import transformers_format
+from ray_caption.progress import log
 from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
 
@@ -141,6 +142,8 @@ def _from_hub(name: str, file: str) -> str:
 
     if isinstance(cached := try_to_load_from_cache(name, file), str):
         return cached
+    if file == _WEIGHTS:
+        log.info("Downloading the backbone %s, which happens once", name)
     try:
         return hf_hub_download(name, file)
     except Exception as error:  # The hub's errors have no common base.

@@ -37,6 +37,7 @@ def _word(trace: Trace, place: int) -> dict[str, Any]:
         weights.pop("topic_input", None)  # The first step reads the image in place of a word.
     return {
         "text": trace.words[place],
+        "is_topic": trace.words[place] in trace.topics,
         "maps": [
             (title, _shade(weights[kind]), weights[kind].max()) for kind, title in _MAPS.items() if kind in weights
         ],

@@ -36,6 +36,7 @@ def add_calibration(workdir: WorkDir, task: TrainingTask) -> None:
     shared = files.join(workdir.path, "_calibrations", f"{fingerprint(spec.id, sample)}.safetensors")
     try:
         if not files.stat(shared):
+            log.info("Calibrating the model for fast captions on CPUs. With a large backbone this takes a minute.")
             source = fetch_pinned_backbone(spec)
             files.write_bytes(shared, away_from_head(functools.partial(_calibration, source, sample)))
         files.write_bytes(own, files.read_bytes(shared))

@@ -12,6 +12,8 @@ from ray_caption.settings import EvaluateSettings
 from ray_caption.stages.pairing import pair_up, read_references, read_results
 from ray_caption.storage import files
 
+_FEW_IMAGES = 200
+
 
 def evaluate(captions: files.PathLike, references: files.PathLike, **settings: Any) -> dict[str, float]:
     """Score a caption output or a COCO results file against annotations or a work folder."""
@@ -39,5 +41,7 @@ def evaluate(captions: files.PathLike, references: files.PathLike, **settings: A
     )
     if len(matched) == 1:
         log.warning("CIDEr is always 0 for a single image")
+    elif len(matched) < _FEW_IMAGES and not chosen.intervals:
+        log.info("On so few images, scores are rough; --intervals shows how rough. Higher is better.")
     written = [result.captions[0] for result in matched.values()]
     return all_scores(written, [truth[index].captions for index in matched], chosen.intervals, corenlp)

@@ -12,6 +12,7 @@ from ray_caption.errors import InputError
 from ray_caption.models.backbone_files import BackboneFiles, fetch_backbone, fetch_pinned_backbone
 from ray_caption.models.folder import StoredModel, load_lender
 from ray_caption.parsing import parse
+from ray_caption.progress import log
 from ray_caption.settings import DEFAULT_BACKBONE, ExtractSettings
 from ray_caption.stages.workdir import FeatureSet, TopicSet, WorkDir
 from ray_caption.storage import files, lock
@@ -47,6 +48,7 @@ def extract(workdir: files.PathLike, **settings: Any) -> Run:
         folder.set_latest("features", features.id)
         if topics_id:
             folder.set_latest("topics", topics_id)
+            log.info("The topics are those of %s. To learn your own: ray-caption topics %s", chosen.model, workdir)
     return run
 
 

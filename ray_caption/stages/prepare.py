@@ -45,7 +45,8 @@ def prepare(
     if chosen.val_share + chosen.test_share >= 1:
         raise InputError("val_share and test_share leave no images for training. Lower them.")
     if chosen.images and not files.is_folder(files.resolve(chosen.images)):
-        raise InputError(f"{chosen.images} is not a folder of images.")
+        fault = "is not a folder" if files.stat(files.resolve(chosen.images)) else "does not exist"
+        raise InputError(f"{chosen.images} {fault}. Give --images the folder that holds the photos.")
     found = [
         (dataset, _photo_folder(path, chosen))
         for path in map(files.resolve, chosen.datasets)

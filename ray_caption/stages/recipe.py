@@ -42,6 +42,8 @@ def choose_recipe(
         {"model": made.model_id, "topics": made.topics or "from the model", **made.decoding.model_dump()}
         for made in (stored, recipe)
     )
+    if before["model"] != now["model"]:
+        before["model"], now["model"] = map(_named, (stored, recipe))
     if not (changed := differences(before, now)):
         return stored, models
     if not chosen.upgrade:
@@ -50,3 +52,7 @@ def choose_recipe(
             "Use another folder, pass --upgrade to replace them row by row, or --overwrite to delete them."
         )
     return recipe.model_copy(update={"stale_before": run_id}), models
+
+
+def _named(recipe: Recipe) -> str:
+    return f"{recipe.model_id} ({', '.join(recipe.names) or 'the starter'})"

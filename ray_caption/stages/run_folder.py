@@ -32,6 +32,8 @@ def resume(task: TrainingTask) -> TrainingRun:
     """The wanted run with the progress that its folder already holds, if they belong together."""
     if (stored := stored_run(task.folder)) is None:
         return task.run
+    if stored.data != task.run.data and stored.topic_set != task.run.topic_set:
+        raise InputError(f"{task.folder} was trained before the topics were made anew. {WAY_ON}")
     if (stored.data, stored.phase) != (task.run.data, task.run.phase):
         start = ", or from another model" if task.initial or stored.train.start_from else ""
         raise InputError(f"{task.folder} was trained on other images, captions or topics{start}. {WAY_ON}")

@@ -11,7 +11,7 @@ from ray_caption.errors import InputError
 from ray_caption.learning.history import MODEL_FOLDER, SEARCH_FILE, TrainingRun
 from ray_caption.learning.task import TrainingTask
 from ray_caption.parsing import parse
-from ray_caption.progress import log, meter, upper_bound_note
+from ray_caption.progress import counted, log, meter, upper_bound_note
 from ray_caption.settings import ModelSettings, TrainSettings
 from ray_caption.stages.calibration import add_calibration
 from ray_caption.stages.phases import PHASE_NAMES, run_phases
@@ -60,3 +60,5 @@ def _log_epoch(upper_bound: bool, run: TrainingRun) -> None:
     score += " (best)" if epoch.cider and run.best_epoch == done else ""
     note = upper_bound_note(upper_bound)
     log.info("Epoch %d/%d: %s, %s, %.0f s%s", done, run.train.epochs, measure, score, epoch.seconds, note)
+    if run.finished and done < run.train.epochs:
+        log.info("Stopping early: no better score in %s (train.patience).", counted(run.train.patience, "epoch"))

@@ -23,7 +23,7 @@ _FREE_OF_WEIGHTS = {"topics", "dropout", "gate_temperature", "attention_penalty"
 
 
 def make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSettings) -> tuple[TrainingTask, Examples]:
-    topics_id = settings.topic_set or folder.require_latest("topics")
+    topics_id = settings.topic_set or folder.require_latest("topics", settings.start_from)
     if (topic_set := TopicSet.find(folder.description_path("topics", topics_id))) is None:
         raise InputError(
             f"{folder.path} has no topics {topics_id}. To list them, run: ray-caption status {folder.path}"

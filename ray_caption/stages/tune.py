@@ -65,7 +65,7 @@ def tune(
         if name not in ("name", "workers", "overwrite") and f"{section}.{name}" not in space
     }
     # The topics are pinned, as another command may make a newer set while the search runs.
-    pinned = {"train.topic_set": job.train.topic_set or folder.require_latest("topics")}
+    pinned = {"train.topic_set": job.train.topic_set or folder.require_latest("topics", job.train.start_from)}
     subset = {"train.max_images": chosen.max_images} if chosen.max_images else {}
     trials = Trials(folder, chosen, shared | pinned | subset, os.getcwd())
     task = _check_trials(trials, space)

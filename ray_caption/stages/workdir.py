@@ -99,11 +99,13 @@ class WorkDir:
         pointer = _Latest.find(files.join(self.path, kind, "latest.json"))
         return pointer.fingerprint if pointer else None
 
-    def require_latest(self, kind: Kind) -> str:
+    def require_latest(self, kind: Kind, start_from: str | None = None) -> str:
         if set_id := self.latest(kind):
             return set_id
-        command = "extract" if kind == "features" or self.latest("features") is None else "topics"
-        raise InputError(f"{self.path} has no {kind} yet. First run: ray-caption {command} {self.path}")
+        if self.latest("features"):
+            raise InputError(f"{self.path} has no topics yet. First run: ray-caption topics {self.path}")
+        flag = f" --model {start_from}" if start_from else ""
+        raise InputError(f"{self.path} has no image features yet. First run: ray-caption extract {self.path}{flag}")
 
     def set_latest(self, kind: Kind, set_id: str) -> None:
         _Latest(fingerprint=set_id).save(files.join(self.path, kind, "latest.json"))

@@ -74,5 +74,5 @@ def test_prepare_and_status(cli, tmp_path):
     result = cli("prepare", write_dataset(tmp_path / "data", 12, 2, 1), "-o", tmp_path / "work", "--set", "min_count=1")
     images, vocabulary, topics, dropped = result.stdout.splitlines()
     assert (images, dropped) == ("15 images (12 train, 2 val, 1 test), 30 captions", "Images left out: none")
-    assert vocabulary.startswith("Vocabulary: 10 words") and topics.startswith("Topics: 7 words")
+    assert vocabulary.startswith("Vocabulary: 10 words") and topics.startswith("Words fit to be topics: 7,")
     assert cli("status", tmp_path / "work").stdout == "Corpus: 15 images (12 train, 2 val, 1 test)\n"

@@ -45,3 +45,18 @@ def test_a_start_that_does_not_fit_is_refused(train, work, tiny_model, tmp_path)
     ray_caption.topics(work)
     with pytest.raises(InputError, match="First run: ray-caption extract .* --model"):
         train(name="other", model={}, start_from=tiny_model)
+
+
+def test_a_skipped_stage_is_named_with_its_model(tmp_path):
+    ray_caption.prepare(write_dataset(tmp_path / "data", 6, 2), tmp_path / "work", min_count=1)
+    with pytest.raises(InputError, match=r"features yet. First run: ray-caption extract \S+ --model resnet50$"):
+        ray_caption.train(tmp_path / "work", start_from="resnet50")
+
+
+def test_new_topics_and_an_early_stop_are_explained(train, work, caplog):
+    with caplog.at_level("INFO", "ray_caption"):
+        assert train(epochs=30, patience=1).epochs < 30
+    assert "Stopping early" in caplog.text
+    ray_caption.topics(work)
+    with pytest.raises(InputError, match="before the topics were made anew"):
+        train(epochs=30, patience=1)

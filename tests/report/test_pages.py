@@ -63,11 +63,14 @@ def test_explain_by_keyboard(visit, photos, tiny_model, tmp_path, caplog):
     assert first.locator("label").all_inner_texts() == expected.text.split()
     assert NASTY in page.locator("#photo-4 h2").inner_text()
 
+    words = expected.text.split()
+    opening = next((place for place, word in enumerate(words) if word in expected.topics), 0)
+    assert first.locator("input").nth(opening).is_checked()
     page.keyboard.press("Tab")
     shown = first.locator(".word:visible")
     before = shown.inner_html()
     page.keyboard.press("ArrowRight")
-    assert first.locator("input").nth(1).is_checked() and shown.inner_html() != before
+    assert first.locator("input").nth((opening + 1) % len(words)).is_checked() and shown.inner_html() != before
     assert shown.locator("h3").all_inner_texts() == ["Photo", "Input attention", "Output attention", "Topics", "Gate"]
     topics = shown.locator("table").first
     assert topics.locator("th").all_inner_texts() == expected.topics

@@ -13,6 +13,7 @@ from ray_caption.data.lists import URI_COLUMNS, plain_name
 from ray_caption.data.text import read_lines
 from ray_caption.data.uris import member_uri
 from ray_caption.errors import InputError
+from ray_caption.progress import log
 from ray_caption.storage import files
 from ray_caption.storage.tables import open_parquet
 
@@ -67,6 +68,7 @@ def find_layout(path: str, names: Sequence[str], given: Columns, image: str | No
 
 
 def from_rows(path: str, layout: Layout, rows: Iterable[Row]) -> Dataset:
+    log.info("%s: photos from %r, captions from %s", path, layout.image, ", ".join(map(repr, layout.captions)))
     images: dict[str, AnnotatedImage] = {}
     for place, row in rows:
         where = f"{path}, {place},"
