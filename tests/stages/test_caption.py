@@ -134,7 +134,7 @@ def test_other_settings_are_refused_by_name(caption, photos, out, other_model):
     caption(photos, out)
     with pytest.raises(InputError, match="made with beam size 3, not 5.*--upgrade.*--overwrite"):
         caption(photos, out, beam_size=5)
-    with pytest.raises(InputError, match=r"made with model \w{16}, not \w{16}"):
+    with pytest.raises(InputError, match=r"made with model \w{16} \(\S+\), not \w{16} \(\S+other\)"):
         caption(photos, out, model=other_model)
     assert caption(photos, out, workers=7, batch_size=3).planned == 0
 
