@@ -25,6 +25,7 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ray-caption ")]
 
 
+@pytest.mark.timeout(1200)  # It compiles and calibrates a large backbone.
 def test_the_readmes_commands_run(ray_cluster, backbone_of, tmp_path, monkeypatch, capsys):
     backbone_of(STARTER_MODEL)
     monkeypatch.chdir(tmp_path)

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import time
@@ -65,8 +66,10 @@ def test_the_private_ray_stays_on_loopback_and_out_of_the_users_home(tmp_path, t
 
     assert job.returncode == 0, messages
     assert [line.split()[0] for line in printed.splitlines()] == ["0.jpg", "1.jpg", "2.jpg"]
-    assert messages.splitlines()[0].startswith("Captioning 3 images on ")
-    assert len(messages.splitlines()) <= 3, "Ray's own messages belong in the log file"
+    # Progress comes by the clock, so a slow machine prints more of it.
+    told = [line for line in messages.splitlines() if not re.match(r"Working \d/3 images, |Listing \d images, ", line)]
+    assert told[0].startswith("Captioning 3 images on ")
+    assert len(told) <= 2, "Ray's own messages belong in the log file"
     assert {"gcs_server", "raylet"} <= {name for _, name in listeners}
     assert [listener for listener in listeners if not is_loopback(listener[0])] == []
     assert {line.split()[0] for line in log.read_text().splitlines()} <= {"127.0.0.1", "::1", "localhost"}

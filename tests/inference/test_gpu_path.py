@@ -109,7 +109,8 @@ def test_actors_share_logical_gpus_and_their_warnings_arrive_once(tiny_model, tm
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stderr.splitlines()[0] == "Captioning 40 images on GPU, float16, 4 workers"
+    told = [line for line in done.stderr.splitlines() if not line.endswith(", starting")]
+    assert told[0] == "Captioning 40 images on GPU, float16, 4 workers"
     assert done.stderr.count("warning: This is only a probe") == 1
     assert sorted(path.read_text() for path in tmp_path.glob("*.probe")) == ["0", "0", "1", "1"]
     assert set(pd.read_parquet(tmp_path / "out").caption) == {"cuda float16"}
