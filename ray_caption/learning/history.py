@@ -1,6 +1,6 @@
 """The record of a training run, `run.json`. Free of torch, so that `status` is quick."""
 
-from typing import Literal, get_args
+from typing import Literal, Self, get_args
 
 from pydantic import BaseModel
 
@@ -53,6 +53,12 @@ class TrainingRun(Document):
     train: TrainSettings
     epochs: list[Epoch] = []  # noqa: RUF012 - pydantic copies defaults
     under_way: UnderWay = UnderWay()
+    cider_at_start: float | None = None
+    """With `train.start_from`, the score before the first step."""
+
+    def with_progress_of(self, other: "TrainingRun") -> Self:
+        progress = {"epochs": [*other.epochs], "under_way": other.under_way, "cider_at_start": other.cider_at_start}
+        return self.model_copy(update=progress)
 
     @property
     def best_epoch(self) -> int:

@@ -59,10 +59,14 @@ def train_model(task: TrainingTask, feed: Feed, device: torch.device, report: Re
     if plans:
         plans[0] = skip(plans[0], run.under_way.steps_done(steps))
     validation = ordered_windows(np.array_split(task.validation, workers)[rank], _VALIDATION_BATCH)
+    opening = validation if settings.start_from and not run.epochs and not run.under_way.share else None
 
     # One stream serves all the epochs, so the next window is always on its way.
     timed = TimedFeed(feed)
-    stream = stream_batches(task.store, [window for plan in plans for window in plan + validation], timed, device)
+    windows = (opening or []) + [window for plan in plans for window in plan + validation]
+    stream = stream_batches(task.store, windows, timed, device)
+    if opening is not None:  # A worker whose share is empty takes part too.
+        run.cider_at_start, _ = validate(worker.networks, task, itertools.islice(stream, sum(map(len, opening))))
     for plan in plans:
         if run.finished:
             break
@@ -84,7 +88,7 @@ class _Worker:
         self.networks, dtype = build_networks(task, device), float_type(settings.precision, device)
         self._learner = Learner(self.networks.trained, make_optimizer(self.networks.trained, settings), settings, dtype)
         restored = restore_checkpoint(files.join(task.folder, CHECKPOINT_FILE), self._learner) or task.run
-        self.run = task.run.model_copy(update={"epochs": [*restored.epochs], "under_way": restored.under_way})
+        self.run = task.run.with_progress_of(restored)
         model = self.networks.model
         self._lessons = self_criticism(task, model, dtype) if criticises else imitation(task, model)
         self._curves = Curves(files.join(task.folder, CURVES_FOLDER))

@@ -60,6 +60,12 @@ def run_phases(whole: TrainingTask, execute: Execute) -> TrainingRun:
                 run = _train(replace(task, run=run), afresh, execute)
         if runs and (run.best_cider or 0) < (runs[-1].best_cider or 0):
             log.warning("The model in %s validates better than this phase's.", folders[phases[place - 1]])
+        if not runs and (run.best_cider or 0) < (run.cider_at_start or 0):
+            log.warning(
+                "No epoch validates as well as the start, %s (CIDEr %.3f). Keep that model, or try a lower rate.",
+                settings.start_from,
+                run.cider_at_start,
+            )
         runs.append(run)
     return runs[-1]
 

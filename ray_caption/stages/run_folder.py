@@ -43,7 +43,7 @@ def resume(task: TrainingTask) -> TrainingRun:
     )
     if changed := differences(before, now):
         raise InputError(f"{task.folder} was trained with {changed}. {WAY_ON}")
-    run = task.run.model_copy(update={"epochs": stored.epochs, "under_way": stored.under_way})
+    run = task.run.with_progress_of(stored)
     if stored.epochs and not files.stat(files.join(task.folder, CHECKPOINT_FILE)) and not run.finished:
         raise InputError(f"{task.folder} has lost its {CHECKPOINT_FILE}, so it cannot go on. {WAY_ON}")
     return run

@@ -55,10 +55,12 @@ def _train_and_show(task: TrainingTask) -> None:
 
 def _log_epoch(upper_bound: bool, run: TrainingRun) -> None:
     epoch, done = run.epochs[-1], len(run.epochs)
+    note = upper_bound_note(upper_bound)
+    if done == 1 and run.cider_at_start is not None:
+        log.info("Before the first epoch: validation CIDEr %.3f%s", run.cider_at_start, note)
     measure = f"loss {epoch.loss:.3f}" if epoch.reward is None else f"reward {epoch.reward:.3f}"
     score = "no validation images" if epoch.cider is None else f"validation CIDEr {epoch.cider:.3f}"
     score += " (best)" if epoch.cider and run.best_epoch == done else ""
-    note = upper_bound_note(upper_bound)
     log.info("Epoch %d/%d: %s, %s, %.0f s%s", done, run.train.epochs, measure, score, epoch.seconds, note)
     if run.finished and done < run.train.epochs:
         log.info("Stopping early: no better score in %s (train.patience).", counted(run.train.patience, "epoch"))

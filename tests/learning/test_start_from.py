@@ -5,6 +5,7 @@ import safetensors.torch
 
 import ray_caption
 from ray_caption import InputError
+from ray_caption.learning.history import TrainingRun
 from ray_caption.models.folder import load_model
 from tests.support.scenes import write_dataset
 from tests.support.tiny import SIZES, write_backbone
@@ -26,6 +27,22 @@ def test_the_vocabulary_grows_and_what_was_learned_is_kept(train, work, tmp_path
 
     train(name="own", model={"dropout": 0.1}, start_from=first, epochs=25, patience=25, learning_rate=0.02)
     assert all("resting upon" in caption for caption in ray_caption.analyse(work, name="own").captions.values())
+
+
+def test_the_start_is_scored_and_a_run_that_falls_below_it_says_so(train, work, caplog):
+    first = train(name="first", epochs=12, patience=12, learning_rate=0.02)
+    assert TrainingRun.load(f"{work}/runs/first/run.json").cider_at_start is None
+    harmful = {"model": {}, "start_from": first.model, "learning_rate": 1.0, "schedule": "constant"}
+    with caplog.at_level("INFO", "ray_caption"):
+        assert train(epochs=1, **harmful).validation_cider < first.validation_cider
+    assert f"Before the first epoch: validation CIDEr {first.validation_cider:.3f}" in caplog.text
+    assert "No epoch validates as well as the start" in caplog.text
+    train(epochs=2, **harmful)
+    assert TrainingRun.load(f"{work}/runs/default/run.json").cider_at_start == pytest.approx(first.validation_cider)
+
+    caplog.clear()
+    train(name="still", model={}, start_from=first.model, epochs=1, learning_rate=1e-9)
+    assert "No epoch" not in caplog.text
 
 
 def test_no_epochs_go_straight_to_the_last_phase(train, work, tiny_model):
