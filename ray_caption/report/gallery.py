@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
@@ -15,13 +15,14 @@ from ray_caption.report.pages import Picture, render, thumbnail
 
 _SAMPLE, _DOUBTFUL, _COMMONEST, _ERRORS_EACH = 48, 24, 15, 5
 _PIXELS, _READS_AT_ONCE = 320, 8
-_COLUMNS = ["uri", "caption", "score", "topics", "error", "error_kind"]
+_COLUMNS = ["uri", "caption", "score", "topics", "error", "error_kind", "model_id"]
 
 
-def write_gallery(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> int:
+def write_gallery(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO, models: Mapping[str, str]) -> int:
+    """`models` describes models by id. The rows of an unfinished upgrade have others too."""
     sample, doubtful = list[dict[str, Any]](), list[dict[str, Any]]()
     captions, topics, failures = Counter[str](), Counter[str](), Counter[str]()
-    examples = defaultdict[str, list[dict[str, Any]]](list)
+    examples, model_ids = defaultdict[str, list[dict[str, Any]]](list), set[str]()
     for part in parts:
         rows = part.select(_COLUMNS).to_pylist()
         for row in rows:
@@ -30,6 +31,7 @@ def write_gallery(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) 
         failures.update(row["error_kind"] for row in rows if row["error_kind"])
         good = [row for row in rows if not row["error_kind"]]
         captions.update(row["caption"] for row in good)
+        model_ids.update(row["model_id"] for row in good)
         topics.update(topic for row in good for topic in row["topics"])
         # By a hash, so that the sample stays much the same as the output grows.
         sample = heapq.nsmallest(_SAMPLE, sample + good, key=lambda row: hash_fraction(row["uri"], "gallery"))
@@ -43,6 +45,7 @@ def write_gallery(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) 
         doubtful=doubtful,
         pictures=pictures,
         name_of=image_name,
+        models=[models.get(model_id, model_id) for model_id in sorted(model_ids)],
         captioned=captions.total(),
         distinct=len(captions),
         failed=failures.total(),

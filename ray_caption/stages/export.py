@@ -1,5 +1,6 @@
 """The `export` command."""
 
+import functools
 import sys
 from collections.abc import Iterator
 
@@ -15,8 +16,7 @@ from ray_caption.stages.output import open_output
 from ray_caption.storage import files
 from ray_caption.storage.tables import PartTable
 
-_WRITERS = WRITERS | {"html": write_gallery}
-FORMATS = (*_WRITERS, "sidecar")
+FORMATS = (*WRITERS, "html", "sidecar")
 
 
 def export(
@@ -34,7 +34,7 @@ def export(
     """
     if format not in FORMATS:
         raise InputError(f"There is no format {format}. Use one of: {', '.join(FORMATS)}.")
-    table, _ = open_output(output)
+    table, recipe = open_output(output)
     target = files.resolve(dest) if dest is not None else None
     if target and f"{target}/".startswith(f"{table.folder}/"):
         raise InputError(f"{dest} is inside the output, where Parquet readers would trip over it. Export elsewhere.")
@@ -42,15 +42,16 @@ def export(
     if format == "sidecar":
         every_uri = (uri for part in table.read(["uri"]) for uri in part["uri"].to_pylist())
         return write_sidecars(rows, every_uri, target, overwrite)
+    write = WRITERS.get(format) or functools.partial(write_gallery, models={recipe.model_id: recipe.describe_model()})
     if target is None:
         if format == "parquet" or (format == "html" and sys.stdout.isatty()):
             raise InputError(f"The format {format} needs a file to go to. Name it with -o.")
         sys.stdout.flush()
-        return _WRITERS[format](rows, table.schema, sys.stdout.buffer)
+        return write(rows, table.schema, sys.stdout.buffer)
     if files.is_folder(target):
         raise InputError(f"{dest} is a folder. Name a file for the {format} export.")
     with files.open_write(target) as file:
-        return _WRITERS[format](rows, table.schema, file)
+        return write(rows, table.schema, file)
 
 
 def _first_run_after(table: PartTable, since: str | int | None) -> str:

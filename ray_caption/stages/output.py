@@ -28,6 +28,9 @@ class Recipe(Document):
     def model_id(self) -> str:
         return self.models[0] if len(self.models) == 1 else fingerprint(sorted(self.models))
 
+    def describe_model(self) -> str:
+        return f"{self.model_id} ({', '.join(self.names) or 'the starter'})"
+
 
 def warn_of_upper_bound(recipe: Recipe) -> None:
     if recipe.upper_bound:

@@ -43,7 +43,7 @@ def choose_recipe(
         for made in (stored, recipe)
     )
     if before["model"] != now["model"]:
-        before["model"], now["model"] = map(_named, (stored, recipe))
+        before["model"], now["model"] = stored.describe_model(), recipe.describe_model()
     if not (changed := differences(before, now)):
         return stored, models
     if not chosen.upgrade:
@@ -52,7 +52,3 @@ def choose_recipe(
             "Use another folder, pass --upgrade to replace them row by row, or --overwrite to delete them."
         )
     return recipe.model_copy(update={"stale_before": run_id}), models
-
-
-def _named(recipe: Recipe) -> str:
-    return f"{recipe.model_id} ({', '.join(recipe.names) or 'the starter'})"

@@ -93,11 +93,12 @@ def test_explain_overwrites_no_photo(photos, tiny_model):
         ray_caption.explain(photos / "0.jpg", photos / "1.jpg", model=tiny_model)
 
 
-def test_the_gallery(visit, photos, caption, tmp_path):
+def test_the_gallery(visit, photos, caption, tiny_model, tmp_path):
     caption(photos, tmp_path / "out")
     (photos / "2.jpg").unlink()
     assert ray_caption.export(tmp_path / "out", "html", tmp_path / "gallery.html") == 5
     page = visit(tmp_path / "gallery.html")
+    assert str(tiny_model) in page.locator("#models").inner_text()
     assert page.locator("#sample figure").count() == 4 and page.locator("#sample .gone").count() == 1
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert NASTY in page.locator("#sample").inner_text()
@@ -114,11 +115,12 @@ def test_the_gallery_does_not_grow_with_the_rows():
             "caption": [f"caption {n:07}" for n in numbers],
             "score": [-n / rows for n in numbers],
             "topics": [[f"{n:07}"] for n in numbers],
+            "model_id": ["0123"] * rows,
             "error": ["It is broken." if n % 2 else None for n in numbers],
             "error_kind": ["corrupt" if n % 2 else None for n in numbers],
         }
         table, page = pa.table(columns), io.BytesIO()
-        assert write_gallery((table.slice(at, 500) for at in numbers[::500]), table.schema, page) == rows
+        assert write_gallery((table.slice(at, 500) for at in numbers[::500]), table.schema, page, {}) == rows
         return page.tell()
 
     assert size(30_000) - size(300) < 50
