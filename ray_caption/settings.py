@@ -286,6 +286,8 @@ class DecodingSettings(Section):
     """Captions are ranked by log-probability over length to this power. Higher gives longer ones; try 1."""
     no_repeats: bool = True
     """No three words in a row come twice in a caption."""
+    no_echoes: bool = True
+    """A noun comes again only after a new describing word: "a dog and a brown dog", but not "a bed in a bed"."""
     alternatives: Annotated[int, Field(ge=0, le=63)] = 0
     """Further captions to store. Without `sample`, they are the runners-up, and fewer than `beam_size`."""
     sample: bool = False

@@ -40,6 +40,15 @@ _LEAST_WORDS = 5
 
 def choose_topic_words(captions_by_image: Sequence[Sequence[str]], most: int) -> list[str]:
     """Object nouns, those in the most images first."""
+    if nouns := object_nouns(captions_by_image):
+        return nouns[:most]
+    images = _images_by_word(captions_by_image)
+    content = [word for word in images if _is_content(word)]
+    return ([word for word in content if images[word] > 1] or content or list(images))[:most]
+
+
+def object_nouns(captions_by_image: Sequence[Sequence[str]]) -> list[str]:
+    """Those in the most images first. Captions in another language, or very few, give the rules nothing to go on."""
     images: Counter[str] = Counter()
     uses: Counter[str] = Counter()
     opens: Counter[str] = Counter()
@@ -56,19 +65,15 @@ def choose_topic_words(captions_by_image: Sequence[Sequence[str]], most: int) ->
                 opens[word] += opening
                 closes[word] += closing
 
-    ranked = sorted(images, key=lambda word: (-images[word], word))
-    content = [word for word in ranked if word not in _GRAMMAR | _MODIFIERS | _NOT_OBJECTS and not word.isdigit()]
-    repeated = [word for word in content if images[word] > 1]
+    repeated = [word for word in _ranked(images) if images[word] > 1 and _is_content(word)]
     nouns = [word for word in repeated if opens[word] >= 0.25 * uses[word] and closes[word] >= 0.35 * uses[word]]
-    # Captions in another language, or very few, give the rules nothing to go on.
     english = sum(uses[word] for word in _DETERMINERS) >= 0.08 * uses.total()
-    return (nouns if english and len(nouns) >= _LEAST_WORDS else repeated or content or ranked)[:most]
+    return nouns if english and len(nouns) >= _LEAST_WORDS else []
 
 
 def frequent_words(captions_by_image: Sequence[Sequence[str]], most: int) -> list[str]:
     """Words of any class but the grammatical, those in the most images first."""
-    images = Counter(word for texts in captions_by_image for word in set(tokenize(" ".join(texts))))
-    ranked = sorted(images, key=lambda word: (-images[word], word))
+    ranked = list(_images_by_word(captions_by_image))
     return ([word for word in ranked if word not in _GRAMMAR - _NUMBERS] or ranked)[:most]
 
 
@@ -81,6 +86,18 @@ def word_class(word: str, nouns: Collection[str]) -> str:
     if word in _PREPOSITIONS or _looks_like_verb(word):
         return "relation"
     return "grammar" if word in _GRAMMAR else "other"
+
+
+def _images_by_word(captions_by_image: Sequence[Sequence[str]]) -> dict[str, int]:
+    return _ranked(Counter(word for texts in captions_by_image for word in set(tokenize(" ".join(texts)))))
+
+
+def _ranked(counts: Counter[str]) -> dict[str, int]:
+    return dict(sorted(counts.items(), key=lambda pair: (-pair[1], pair[0])))
+
+
+def _is_content(word: str) -> bool:
+    return not (word in _GRAMMAR or word in _MODIFIERS or word in _NOT_OBJECTS or word.isdigit())
 
 
 def _opens_phrase(before: str, word: str) -> bool:

@@ -154,11 +154,11 @@ class CaptionColumns(_Columns):
             member.model.decoder.encode(grids[member.grids_from], own)
             for member, own in zip(self._members, topics, strict=True)
         )
-        no_ending = self._members[0].model.no_ending
+        rules = self._members[0].model.rules
         if not self._decoding.sample:
-            return encoded, topics, beam_search(self._ensemble, encoded, no_ending, self._decoding)
+            return encoded, topics, beam_search(self._ensemble, encoded, rules, self._decoding)
         seeds = [zlib.crc32(image.tobytes()) for image in pixels]
-        return encoded, topics, sample(self._ensemble, encoded, no_ending, self._decoding, seeds)
+        return encoded, topics, sample(self._ensemble, encoded, rules, self._decoding, seeds)
 
     def _text(self, tokens: Sequence[int]) -> str:
         text = self._members[0].model.vocabulary.text(tokens)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from ray_caption.data.vocabulary import END, PAD, START
 from ray_caption.models.decoder import Encoded, Searchable
-from ray_caption.models.word_rules import IMPOSSIBLE, forbid_
+from ray_caption.models.word_rules import IMPOSSIBLE, WordRules
 from ray_caption.settings import DecodingSettings
 
 _GPU_STEPS_BETWEEN_LOOKS = 6  # A look at the scores makes the host wait for the GPU.
@@ -29,11 +29,11 @@ class Found(NamedTuple):
 
 
 @torch.inference_mode()
-def beam_search(decoder: Searchable[Encoded], encoded: Encoded, no_ending: Tensor, decoding: DecodingSettings) -> Found:
+def beam_search(decoder: Searchable[Encoded], encoded: Encoded, rules: WordRules, decoding: DecodingSettings) -> Found:
     """The likeliest captions of each image. No image's result depends on the others in its batch."""
     beams, max_words, keep = decoding.beam_size, decoding.max_words, 1 + decoding.alternatives
     state = decoder.start(encoded, beams)
-    images, device = len(state[0]) // beams, no_ending.device
+    images, device = len(state[0]) // beams, state[0].device
     words = torch.full((images, beams), START, device=device)
     tokens = torch.full((images, beams, max_words + 1), PAD, device=device)
     scores = torch.full((images, beams), IMPOSSIBLE, device=device)
@@ -44,7 +44,7 @@ def beam_search(decoder: Searchable[Encoded], encoded: Encoded, no_ending: Tenso
     for length in range(max_words):
         step = decoder.step(encoded, state, words.flatten())
         candidates = scores[:, :, None] + step.log_probabilities.view(len(places), beams, -1)
-        forbid_(candidates, tokens[:, :, :length], no_ending, decoding)
+        rules.forbid_(candidates, tokens[:, :, :length], decoding)
         endings = candidates[:, :, END].clone()
         candidates[:, :, END] = IMPOSSIBLE
         scores, chosen = candidates.flatten(1).topk(beams)
@@ -55,7 +55,7 @@ def beam_search(decoder: Searchable[Encoded], encoded: Encoded, no_ending: Tenso
         ended[:, :, length] = END
         finished = _best(finished, Found(ended, endings.masked_fill(endings < bar, IMPOSSIBLE)), decoding)
 
-        parents, words = chosen // len(no_ending), chosen % len(no_ending)
+        parents, words = chosen // candidates.shape[2], chosen % candidates.shape[2]
         tokens = tokens.take_along_dim(parents[:, :, None], dim=1)
         tokens[:, :, length] = words
         rows = parents + beams * torch.arange(len(places), device=device)[:, None]

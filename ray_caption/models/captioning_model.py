@@ -15,7 +15,7 @@ from ray_caption.models.beam_search import Found, beam_search
 from ray_caption.models.folder import TUNED, ModelDescription, StoredModel
 from ray_caption.models.simnet import SimNet
 from ray_caption.models.topic_extractor import best_topics, build_extractor
-from ray_caption.models.word_rules import cannot_end_on
+from ray_caption.models.word_rules import WordRules
 from ray_caption.settings import DecodingSettings
 
 DECODERS: dict[str, Any] = {"simnet": SimNet, "attfcn": SemanticAttention}
@@ -29,7 +29,6 @@ def topic_ids(vocabulary: Vocabulary, ranked: Sequence[str], count: int) -> list
 
 class CaptioningModel(nn.Module):
     topic_ids: Tensor
-    no_ending: Tensor
 
     def __init__(self, description: ModelDescription) -> None:
         super().__init__()
@@ -39,7 +38,7 @@ class CaptioningModel(nn.Module):
         self.decoder = DECODERS[settings.decoder](settings, description.channels, len(self.vocabulary))
         self.extractor = build_extractor(description.extractor, description.channels, len(self.topic_words))
         self.register_buffer("topic_ids", torch.tensor(self.vocabulary.ids(self.topic_words)), persistent=False)
-        self.register_buffer("no_ending", cannot_end_on(self.vocabulary), persistent=False)
+        self.rules = WordRules(self.vocabulary, description.nouns)
 
     @classmethod
     def from_stored(cls, stored: StoredModel) -> "CaptioningModel":
@@ -66,4 +65,4 @@ class CaptioningModel(nn.Module):
 
     def caption(self, grids: Tensor, decoding: DecodingSettings, topics: Tensor | None = None) -> Found:
         encoded = self.decoder.encode(grids, self.see_topics(grids) if topics is None else topics)
-        return beam_search(self.decoder, encoded, self.no_ending, decoding)
+        return beam_search(self.decoder, encoded, self.rules, decoding)

@@ -50,6 +50,8 @@ class ModelDescription(Document):
     scores: dict[str, float]
     topic_words: list[str]
     vocabulary: list[str]
+    nouns: list[str] = []  # noqa: RUF012 - pydantic copies defaults
+    """The vocabulary's English object nouns, for `no_echoes`."""
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ray_caption.data.vocabulary import END, PAD, START
 from ray_caption.models.beam_search import Found
 from ray_caption.models.decoder import Encoded, Searchable
-from ray_caption.models.word_rules import forbid_
+from ray_caption.models.word_rules import WordRules
 from ray_caption.settings import DecodingSettings
 
 # Label smoothing leaves a tenth of the probability on arbitrary words, one of which would spoil most captions.
@@ -18,20 +17,21 @@ _LIKELIEST = 10
 
 @torch.no_grad()
 def sample(
-    decoder: Searchable[Encoded], encoded: Encoded, no_ending: Tensor, decoding: DecodingSettings, seeds: Sequence[int]
+    decoder: Searchable[Encoded], encoded: Encoded, rules: WordRules, decoding: DecodingSettings, seeds: Sequence[int]
 ) -> Found:
     """Each image's captions, in the order drawn. They depend on its own seed, and not on its batch."""
-    count, choices = 1 + decoding.alternatives, min(_LIKELIEST, len(no_ending))
+    count, choices = 1 + decoding.alternatives, min(_LIKELIEST, len(rules.no_ending))
+    device = rules.no_ending.device
     shape = (count, decoding.max_words, choices)
     noise = np.concatenate([np.random.default_rng((decoding.seed, seed)).gumbel(size=shape) for seed in seeds])
-    gumbel = torch.tensor(noise, dtype=torch.float32, device=no_ending.device)
+    gumbel = torch.tensor(noise, dtype=torch.float32, device=device)
     state = decoder.start(encoded, count)
-    tokens = torch.full(noise.shape[:2], PAD, device=no_ending.device)
+    tokens = torch.full(noise.shape[:2], PAD, device=device)
     words, ended = torch.full_like(tokens[:, 0], START), torch.zeros_like(tokens[:, 0], dtype=torch.bool)
     totals = torch.zeros_like(gumbel[:, 0, 0])
     for length in range(decoding.max_words):
         scores, state, _ = decoder.step(encoded, state, words)
-        forbid_(scores, tokens[:, :length], no_ending, decoding)
+        rules.forbid_(scores, tokens[:, :length], decoding)
         best = scores.topk(choices)
         # The best of scores under Gumbel noise is a draw from their softmax.
         drawn = (best.values / decoding.temperature + gumbel[:, length]).argmax(dim=1, keepdim=True)

@@ -1,7 +1,10 @@
 """Which words may come next. Beam search and sampling obey the same rules."""
 
+from collections.abc import Collection
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ray_caption.data.vocabulary import END, PAD, SPECIAL_TOKENS, START, Vocabulary
 from ray_caption.settings import DecodingSettings
@@ -14,29 +17,39 @@ _DANGLING = (
 )
 
 
-def cannot_end_on(vocabulary: Vocabulary) -> Tensor:
+class WordRules(nn.Module):
+    no_ending: Tensor
     """A mask of the tokens that no caption may end on. START is among them, so none is empty."""
-    dangling = set(_DANGLING.split())
-    # Captions that are nothing but such words, as labels like "A" are, must still be able to end.
-    if dangling.issuperset(vocabulary.words):
-        dangling = set()
-    mask = torch.tensor([token in dangling for token in vocabulary.tokens])
-    mask[START] = True
-    return mask
+    is_noun: Tensor
 
+    def __init__(self, vocabulary: Vocabulary, nouns: Collection[str] = ()) -> None:
+        super().__init__()
+        dangling = set(_DANGLING.split())
+        # Captions that are nothing but such words, as labels like "A" are, must still be able to end.
+        if dangling.issuperset(vocabulary.words):
+            dangling = set()
+        for name, words in {"no_ending": {*dangling, SPECIAL_TOKENS[START]}, "is_noun": set(nouns)}.items():
+            self.register_buffer(name, torch.tensor([token in words for token in vocabulary.tokens]), persistent=False)
 
-def forbid_(scores: Tensor, written: Tensor, no_ending: Tensor, decoding: DecodingSettings) -> None:
-    """Rule out, in `scores` (..., vocabulary), whatever must not follow the words `written` (..., length)."""
-    length = written.shape[-1]
-    endings = (
-        scores[..., END].masked_fill(no_ending[written[..., -1]], IMPOSSIBLE)
-        if length >= decoding.min_words
-        else IMPOSSIBLE
-    )
-    scores[..., : len(SPECIAL_TOKENS)] = IMPOSSIBLE
-    if length == decoding.max_words - 1:
-        scores.masked_fill_(no_ending, IMPOSSIBLE)
-    if decoding.no_repeats and length >= 3:
-        same_start = (written[..., :-2] == written[..., -2:-1]) & (written[..., 1:-1] == written[..., -1:])
-        scores.scatter_(-1, written[..., 2:].masked_fill(~same_start, PAD), IMPOSSIBLE)
-    scores[..., END] = endings
+    def forbid_(self, scores: Tensor, written: Tensor, decoding: DecodingSettings) -> None:
+        """Rule out, in `scores` (..., vocabulary), whatever must not follow the words `written` (..., length)."""
+        length = written.shape[-1]
+        endings = (
+            scores[..., END].masked_fill(self.no_ending[written[..., -1]], IMPOSSIBLE)
+            if length >= decoding.min_words
+            else IMPOSSIBLE
+        )
+        scores[..., : len(SPECIAL_TOKENS)] = IMPOSSIBLE
+        if length == decoding.max_words - 1:
+            scores.masked_fill_(self.no_ending, IMPOSSIBLE)
+        if decoding.no_repeats and length >= 3:
+            same_start = (written[..., :-2] == written[..., -2:-1]) & (written[..., 1:-1] == written[..., -1:])
+            scores.scatter_(-1, written[..., 2:].masked_fill(~same_start, PAD), IMPOSSIBLE)
+        if decoding.no_echoes and length >= 1:
+            scores.scatter_(-1, written.masked_fill(~self._would_echo(written), PAD), IMPOSSIBLE)
+        scores[..., END] = endings
+
+    def _would_echo(self, written: Tensor) -> Tensor:
+        """The written nouns that, coming next, would have no new word before them to tell them apart."""
+        last, before_each = written[..., -1:], F.pad(written[..., :-1], (1, 0), value=START)
+        return self.is_noun[written] & (self.no_ending[last] | (before_each == last) | (written == last))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ray_caption.data.corpus import SPLITS
-from ray_caption.data.topic_words import choose_topic_words, word_class
+from ray_caption.data.topic_words import word_class
 from ray_caption.data.vocabulary import END
 from ray_caption.errors import InputError
 from ray_caption.learning.grid_store import Indices, Store
@@ -74,13 +74,13 @@ def analyse(workdir: files.PathLike, *, name: str = "default", split: str = "val
     for batch, grids in _grids(stored, examples, images, device):
         topics = torch.tensor([topic_ids(model.vocabulary, seen[image], run.model.topics) for image in batch])
         encoded = model.decoder.encode(grids, topics.to(device))
-        tokens = beam_search(model.decoder, encoded, model.no_ending, DecodingSettings()).tokens[:, 0]
+        tokens = beam_search(model.decoder, encoded, model.rules, DecodingSettings()).tokens[:, 0]
         captions += map(model.vocabulary.text, tokens.tolist())
         for word, gate in _gates(model, encoded, tokens):
             gates[word].append(gate)
 
     references = [examples.images[image].captions for image in images]
-    nouns = set(choose_topic_words([examples.images[image].captions for image in examples.in_split("train")], 10**6))
+    nouns = set(stored.description.nouns or model.topic_words)
     classes = defaultdict[str, list[float]](list)
     for word, values in gates.items():
         classes[word_class(word, nouns)] += values

@@ -11,7 +11,7 @@ from ray_caption.data.annotations import read_datasets
 from ray_caption.data.annotations.dataset import Columns
 from ray_caption.data.corpus import SPLITS, build_corpus, hash_fraction
 from ray_caption.data.tokens import tokenize
-from ray_caption.data.topic_words import choose_topic_words
+from ray_caption.data.topic_words import choose_topic_words, object_nouns
 from ray_caption.data.vocabulary import Vocabulary
 from ray_caption.errors import InputError
 from ray_caption.parsing import parse
@@ -58,10 +58,11 @@ def prepare(
     training = [image.captions for image in corpus if image.split == "train"]
     uses = Counter(word for captions in training for caption in captions for word in tokenize(caption))
     vocabulary = Vocabulary.from_counts(uses, chosen.min_count)
+    nouns = [noun for noun in object_nouns(training) if uses[noun] >= chosen.min_count]
 
     folder = WorkDir(files.resolve(workdir))
     with lock.hold(folder.path):
-        Words(min_count=chosen.min_count, words=vocabulary.words).save(folder.vocabulary_path)
+        Words(min_count=chosen.min_count, words=vocabulary.words, nouns=nouns).save(folder.vocabulary_path)
         tables.write_parquet(folder.corpus_path, pa.Table.from_pylist(list(map(asdict, corpus)), tables.CORPUS))
     sizes = Counter(image.split for image in corpus)
     captions = sum(len(image.captions) for image in corpus)

@@ -31,8 +31,8 @@ def make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSetti
     if not settings.topic_set and topic_set.features != folder.latest("features"):
         raise InputError(f"The topics in {folder.path} are from other features. Run: ray-caption topics {folder.path}")
     examples = load_examples(folder, topic_set.features)
-    words = folder.vocabulary().words
-    if not words:
+    prepared = folder.vocabulary()
+    if not (words := prepared.words):
         raise InputError(f"The vocabulary of {folder.path} is empty. Prepare it again with --set min_count=1.")
     start = load_model(settings.start_from) if settings.start_from else None
     if start:
@@ -52,6 +52,7 @@ def make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSetti
         scores={},
         topic_words=topic_set.words,
         vocabulary=vocabulary.words,
+        nouns=list(dict.fromkeys([*(start.description.nouns if start else []), *prepared.nouns])),
     )
     topics, given = stored_topics(folder, topics_id, examples), topic_set.extractor.given
     if not given and len(topics[0]) < min(architecture.topics, len(topic_set.words)):

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ray_caption.data.corpus import CorpusImage
-from ray_caption.data.vocabulary import Vocabulary
 from ray_caption.errors import InputError
 from ray_caption.models.backbone_files import BackboneSpec
 from ray_caption.models.folder import ExtractorSpec, StoredModel
@@ -16,6 +15,7 @@ from ray_caption.storage.tables import PartTable, read_parquet
 class Words(Document):
     min_count: int
     words: list[str]
+    nouns: list[str] = []  # noqa: RUF012 - pydantic copies defaults
 
 
 class FeatureSet(Document):
@@ -64,8 +64,8 @@ class WorkDir:
     def corpus(self) -> list[CorpusImage]:
         return [CorpusImage(**row) for row in read_parquet(self.corpus_path, tables.CORPUS.names).to_pylist()]
 
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(Words.load(self.vocabulary_path).words)
+    def vocabulary(self) -> Words:
+        return Words.load(self.vocabulary_path)
 
     def features(self, set_id: str) -> PartTable:
         # Small row groups are the unit that training shuffles and reads.

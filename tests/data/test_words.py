@@ -4,7 +4,7 @@ import pytest
 
 from ray_caption.data.annotations import read_datasets
 from ray_caption.data.tokens import detokenize, tokenize
-from ray_caption.data.topic_words import choose_topic_words
+from ray_caption.data.topic_words import choose_topic_words, object_nouns
 from ray_caption.data.vocabulary import END, UNKNOWN, Vocabulary
 
 
@@ -46,6 +46,11 @@ def test_topic_words_are_objects():
 
 def test_captions_in_another_language_still_get_topics():
     assert "hund" in choose_topic_words([["Ein Hund rennt"], ["Der Hund schläft"]], 5)
+
+
+def test_no_word_of_another_language_is_taken_for_a_noun():
+    captions = [[f"Ein {noun} in einem Park an der {noun}wiese"] for noun in ["Hund", "Kind", "Mann"] * 2]
+    assert "einem" in choose_topic_words(captions, 50) and object_nouns(captions) == []
 
 
 @pytest.mark.parametrize("images", [36, 6000])

@@ -13,7 +13,7 @@ from ray_caption.metrics.scores import cider_by_image
 from ray_caption.models.decoder import Step
 from ray_caption.models.folder import load_model
 from ray_caption.models.sampling import sample
-from ray_caption.models.word_rules import cannot_end_on
+from ray_caption.models.word_rules import WordRules
 from ray_caption.settings import DecodingSettings
 from tests.support.tiny import SIZES
 
@@ -62,7 +62,7 @@ def test_training_draws_every_word_by_its_probability():
 def test_samples_follow_the_probabilities_and_the_rules():
     vocabulary = Vocabulary(["a", "dog", "cat"])
     decoding = DecodingSettings(max_words=8, no_repeats=False)
-    drawn = sample(Fixed(), None, cannot_end_on(vocabulary), decoding, range(2000)).tokens[:, 0]
+    drawn = sample(Fixed(), None, WordRules(vocabulary), decoding, range(2000)).tokens[:, 0]
     assert (drawn[:, 0].bincount() / 2000).tolist() == pytest.approx([0, 0, 0, 0, 0.25, 0.5, 0.25], abs=0.03)
     for row in drawn.tolist():
         words = row[: row.index(END)] if END in row else row

@@ -21,6 +21,7 @@ def test_the_vocabulary_grows_and_what_was_learned_is_kept(train, work, tmp_path
 
     old, new = load_model(first), load_model(train(model={}, start_from=first, epochs=1, learning_rate=1e-9).model)
     assert new.description.vocabulary == [*old.description.vocabulary, "resting", "upon"]
+    assert {"ball", "grass"} <= set(old.description.nouns) <= set(new.description.nouns)
     assert new.description.settings == old.description.settings
     before, after = (safetensors.torch.load(model.weights) for model in (old, new))
     assert all((after[name][: len(value)] - value).abs().max() < 1e-6 for name, value in before.items())

@@ -8,7 +8,7 @@ from ray_caption.data.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
 from ray_caption.models.beam_search import beam_search
 from ray_caption.models.decoder import Step
 from ray_caption.models.simnet import SimNet
-from ray_caption.models.word_rules import cannot_end_on
+from ray_caption.models.word_rules import WordRules
 from ray_caption.settings import DecodingSettings, ModelSettings
 from tests.support.tiny import SIZES
 
@@ -44,7 +44,7 @@ def test_a_wide_beam_equals_exhaustive_search(seed):
         for words in itertools.product(vocabulary.words, repeat=length)
         if words[-1] != "a"
     ]
-    found = beam_search(model, model.encode(grids, topics), cannot_end_on(vocabulary), decoding(108, 4, 5))
+    found = beam_search(model, model.encode(grids, topics), WordRules(vocabulary), decoding(108, 4, 5))
     for image in range(3):
         best = sorted(((log_probability(model, grids[image], topics[image], t), t) for t in allowed), reverse=True)[:5]
         assert [[t for t in row if t != PAD] for row in found.tokens[image].tolist()] == [t for _, t in best]
@@ -57,7 +57,7 @@ def test_an_image_gets_the_same_caption_in_any_batch():
 
     def search(images):
         encoded = model.encode(grids[images], topics[images])
-        return beam_search(model, encoded, cannot_end_on(vocabulary), decoding(3, 8, 2)).tokens.tolist()
+        return beam_search(model, encoded, WordRules(vocabulary), decoding(3, 8, 2)).tokens.tolist()
 
     alone = [search([image])[0] for image in range(24)]
     assert len({sum(token != PAD for token in best) for best, _ in alone}) > 1, "captions should end at different steps"
@@ -68,10 +68,10 @@ def test_an_image_gets_the_same_caption_in_any_batch():
 class Scripted:
     """A decoder whose next-word probabilities are a function of the words so far."""
 
-    vocabulary = Vocabulary(["a", "dog", "on", "sofa", "the"])
+    vocabulary = Vocabulary(["a", "dog", "on", "sofa", "the", "wet"])
 
-    def __init__(self, script):
-        self.script = script
+    def __init__(self, script, nouns=()):
+        self.script, self.rules = script, WordRules(self.vocabulary, nouns)
 
     def start(self, encoded, width):
         return (torch.empty(width, 0, dtype=torch.long),)
@@ -83,7 +83,7 @@ class Scripted:
         return Step(table.log(), (history,), {})
 
     def search(self, beams=3, max_words=8, keep=1, **options):
-        return beam_search(self, None, cannot_end_on(self.vocabulary), decoding(beams, max_words, keep, **options))
+        return beam_search(self, None, self.rules, decoding(beams, max_words, keep, **options))
 
     def caption(self, **options):
         return self.vocabulary.text(self.search(**options).tokens[0, 0].tolist())
@@ -131,6 +131,29 @@ def test_no_three_words_come_twice(beams):
     assert Scripted(script).caption(beams=beams).count("a dog on") == 1
 
 
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize(
+    ("wanted", "written"),
+    [
+        ("a dog on a dog", "a dog on a sofa"),
+        ("a dog on the dog", "a dog on the sofa"),
+        ("dog on dog", "dog on sofa"),
+        ("a dog dog", "a dog sofa"),
+        ("wet dog on a wet dog", "wet dog on a wet sofa"),
+        ("a dog on a wet dog", "a dog on a wet dog"),
+        ("a wet dog on a wet", "a wet dog on a wet"),
+    ],
+)
+def test_a_noun_comes_again_only_after_a_new_describing_word(beams, wanted, written):
+    def script(text):
+        following = wanted.split()[len(text.split()) :]
+        return {"<end>": 1} if not following else {"sofa": 0.1 if len(following) == 1 else 1e-6, following[0]: 0.9}
+
+    decoder = Scripted(script, nouns=["dog", "sofa"])
+    assert decoder.caption(beams=beams) == written
+    assert decoder.caption(beams=beams, no_echoes=False) == Scripted(script).caption(beams=beams) == wanted
+
+
 def test_no_caption_is_empty():
     assert Scripted(lambda text: {"<end>": 0.99, "dog": 0.01}).caption() == "dog"
 
@@ -147,7 +170,7 @@ def test_a_length_penalty_finds_the_best_by_its_own_measure(penalty):
     model, grids, topics = random_simnet(vocabulary, 4, seed=1)
     allowed = [[*ids, END] for length in (1, 2, 3) for ids in itertools.product([4, 5], repeat=length)]
     options = decoding(40, 4, 1, length_penalty=penalty)
-    found = beam_search(model, model.encode(grids, topics), cannot_end_on(vocabulary), options).tokens[:, 0].tolist()
+    found = beam_search(model, model.encode(grids, topics), WordRules(vocabulary), options).tokens[:, 0].tolist()
     for image, tokens in enumerate(found):
         best = max(allowed, key=lambda t: log_probability(model, grids[image], topics[image], t) / len(t) ** penalty)
         assert [token for token in tokens if token != PAD] == best
