@@ -1,5 +1,6 @@
 """S3 for input and output, against a real server."""
 
+import io
 import os
 import subprocess
 import sys
@@ -33,7 +34,8 @@ def upload(folder, numbers):
 
 def rows(output):
     parts = [name for name in files.list_names(output) if not name.startswith("_")]
-    return pd.concat(pd.read_parquet(files.open_read(f"{output}/{name}")) for name in parts)
+    # One request a part, as a running job may replace it between two.
+    return pd.concat(pd.read_parquet(io.BytesIO(files.read_bytes(f"{output}/{name}"))) for name in parts)
 
 
 @pytest.fixture
