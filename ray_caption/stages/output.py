@@ -7,7 +7,7 @@ from ray_caption.progress import log
 from ray_caption.settings import DecodingSettings
 from ray_caption.storage import files
 from ray_caption.storage.documents import Document, fingerprint
-from ray_caption.storage.tables import CAPTIONS, PartTable, open_parquet
+from ray_caption.storage.tables import CAPTIONS, PartTable, read_schema
 
 RECIPE_FILE = "_captions.json"
 
@@ -48,9 +48,8 @@ def is_output(folder: str) -> bool:
 def caption_table(folder: str) -> PartTable:
     """The output's rows, with whatever columns its lists have added."""
     for part in PartTable(folder, CAPTIONS).parts()[:1]:
-        with open_parquet(part) as parquet:
-            extras = [field for field in parquet.schema_arrow if field.name not in CAPTIONS.names]
-            return PartTable(folder, pa.schema([*CAPTIONS, *extras]))
+        extras = [field for field in read_schema(part) if field.name not in CAPTIONS.names]
+        return PartTable(folder, pa.schema([*CAPTIONS, *extras]))
     return PartTable(folder, CAPTIONS)
 
 

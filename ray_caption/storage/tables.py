@@ -1,10 +1,11 @@
 """Parquet files, and folders of parts with one row an image."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +17,7 @@ from ray_caption.storage.documents import check_version
 _VERSION_KEY = b"ray_caption.format_version"
 _FORMAT_VERSION = 1
 _PART_NAME = re.compile(r"part-\d{6}-\d{8}T\d{6}Z-\d{6}\.parquet")
+_Read = TypeVar("_Read")
 
 
 class ErrorKind(StrEnum):
@@ -82,10 +84,18 @@ def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
 
 
 def read_parquet(path: str, columns: Sequence[str] | None = None) -> pa.Table:
+    return _read_steadily(path, lambda parquet: parquet.read(columns, use_threads=False).replace_schema_metadata(None))
+
+
+def read_schema(path: str) -> pa.Schema:
+    return _read_steadily(path, lambda parquet: parquet.schema_arrow)
+
+
+def _read_steadily(path: str, read: Callable[[pq.ParquetFile], _Read]) -> _Read:
     for _ in range(5):
         # A running job may replace a part on S3 between two of our requests.
         with suppress(FileExistsError), open_parquet(path) as parquet:
-            return parquet.read(columns, use_threads=False).replace_schema_metadata(None)
+            return read(parquet)
     raise ConnectionError(f"{path} keeps changing while it is read")
 
 

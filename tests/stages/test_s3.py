@@ -16,7 +16,7 @@ import pytest
 import ray_caption
 from ray_caption import InputError, RayCaptionError, TemporaryError
 from ray_caption.storage import files, lock, s3
-from ray_caption.storage.tables import read_parquet, write_parquet
+from ray_caption.storage.tables import read_parquet, read_schema, write_parquet
 from tests.support.proxy import proxy
 from tests.support.s3_server import HAS_MINIO, KEY, SECRET
 from tests.support.scenes import scene_bytes
@@ -160,11 +160,12 @@ def test_shards_lists_and_globs_on_s3(caption, bucket, tmp_path):
     assert sorted(rows(f"{bucket}/out").dropna(subset="caption").uri) == sorted(expected)
 
 
-def test_a_part_replaced_while_it_is_read_is_read_again(bucket, s3_server, aws):
-    write_parquet(f"{bucket}/part", pa.table({"uri": ["old"] * 9}))
+@pytest.mark.parametrize("read", [read_parquet, lambda path: read_schema(path).empty_table()], ids=["rows", "schema"])
+def test_a_part_replaced_while_it_is_read_is_read_again(bucket, s3_server, aws, read):
+    write_parquet(f"{bucket}/part", pa.table({"old": ["a"] * 9}))
     direct, requests = s3.client(), []
     new = pa.BufferOutputStream()
-    pq.write_table(pa.table({"uri": ["new"]}), new)
+    pq.write_table(pa.table({"new": ["b"]}), new)
 
     def replace_after_the_first_look(method, path):
         requests.append(method)
@@ -173,7 +174,7 @@ def test_a_part_replaced_while_it_is_read_is_read_again(bucket, s3_server, aws):
 
     with proxy(s3_server.port, refuse=replace_after_the_first_look) as port:
         aws(AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}")
-        assert read_parquet(f"{bucket}/part")["uri"].to_pylist() == ["new"]
+        assert read(f"{bucket}/part").column_names == ["new"]
 
 
 def test_a_profile_supplies_the_keys(bucket, aws, tmp_path):
