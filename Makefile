@@ -26,7 +26,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # The tests never leave this machine, so those with real weights need them in the hub's cache beforehand.
-BACKBONES := timm/resnet50.a1_in1k facebook/dinov2-small google/siglip-base-patch16-224
+BACKBONES := timm/resnet50.a1_in1k google/siglip-base-patch16-224
 backbone: $(INSTALLED)
 	for name in $(BACKBONES); do \
 		$(BIN)/python -c "from ray_caption.models.backbone_files import fetch_backbone; fetch_backbone('$$name')" || exit 1; done
