@@ -37,6 +37,8 @@ class BatchRun(Document, ShownAsTable):
     """Distinct images in the input."""
     planned: int = 0
     """Those that this run had to do."""
+    still_listing: bool = False
+    """The listing has not ended, so `listed` and `planned` count only the images found so far."""
     succeeded: int = 0
     doubtful: int = 0
     """Of those that succeeded, the captions below `min_confidence`."""
@@ -86,7 +88,7 @@ class BatchRun(Document, ShownAsTable):
     def seconds_left(self) -> int | None:
         """Of the pass that is under way, at its rate so far."""
         rate = (self.fallback or self).images_per_second
-        return round(self.left / rate) if rate else None
+        return round(self.left / rate) if rate and not self.still_listing else None
 
     def note_cause(self, error: BaseException) -> None:
         causes = {KeyboardInterrupt: "It was interrupted.", SystemExit: "It was told to end."}

@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from ray_caption.artifacts.batch_run import BatchRun
+from ray_caption.batch.plan import Backlog
 from ray_caption.errors import RayCaptionError, TemporaryError
 from ray_caption.images.urls import host_of
 from ray_caption.storage.tables import ErrorKind
@@ -21,8 +21,8 @@ _OUTAGE_STREAK = 200
 class CircuitBreaker:
     """Counts a run's failures, and stops it when they point to a fault in more than single images."""
 
-    def __init__(self, max_share: float, failed_before: NDArray[np.bool_]) -> None:
-        self._max_share, self._failed_before = max_share, failed_before
+    def __init__(self, max_share: float, backlog: Backlog) -> None:
+        self._max_share, self._backlog = max_share, backlog
         self.kinds: Counter[str] = Counter()
         self.succeeded = 0
         self._examples: dict[str, str] = {}
@@ -42,7 +42,7 @@ class CircuitBreaker:
             unreachable[index] = row["error_kind"] == ErrorKind.UNREACHABLE
         self._unreachable_streak = self._unreachable_streak + len(block) if unreachable.all() else 0
         # That a known bad file fails again says nothing about this job's health.
-        telling = ~unreachable & ~self._failed_before[block["_row"].to_numpy()]
+        telling = ~unreachable & ~self._backlog.failed_before[block["_row"].to_numpy()]
         # A list may begin with all the rows of one bad host, so URLs are judged only at the end.
         urls = pc.match_substring_regex(block["uri"], "^https?://").to_numpy()
         self._add_urls(block.filter(telling & urls))

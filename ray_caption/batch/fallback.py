@@ -101,7 +101,7 @@ def run_fallback(
     selection = Selection(table, recipe, model_id, failures)
     backlog = plan.redo_only(Target(table, stamp={"model_id": model_id}), selection.columns, selection)
     writer = PartWriter(backlog, run.run_id, confirm_lock)
-    breaker = CircuitBreaker(settings.max_failed_share, backlog.failed_before)
+    breaker = CircuitBreaker(settings.max_failed_share, backlog)
     counts = run.fallback = FallbackCounts(planned=plan.count_pending(), over_budget=selection.over_budget)
 
     def commit(state: State) -> None:

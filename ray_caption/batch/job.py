@@ -1,5 +1,6 @@
 """One run of a batch job, from the listing to the last commit. How the images are processed is the caller's part."""
 
+import math
 import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from ray_caption.artifacts.batch_run import BatchRun
 from ray_caption.batch.circuit_breaker import HANDFUL, CircuitBreaker
-from ray_caption.batch.plan import DONE, Backlog, Plan, Target
+from ray_caption.batch.plan import Backlog, Plan, Target
 from ray_caption.batch.predictor import INPUT_TOKENS, OUTPUT_TOKENS, PRECISION
 from ray_caption.batch.writer import PartWriter
 from ray_caption.config.settings import BatchSettings
@@ -24,14 +25,19 @@ ProcessImages = Callable[[Plan], Generator[pa.Table, None, None]]
 """Yields result rows for a plan's pending items. Raises TemporaryError when it is worth calling again."""
 
 _FRUITLESS_PASSES = 3
+_HEAD_START_IMAGES, _HEAD_START_SECONDS = 10_000, 5
+"""Work starts early only when the listing has passed both."""
 
 
 @contextmanager
-def list_images(listing: Listing) -> Iterator[Plan]:
-    with tempfile.TemporaryDirectory(prefix="ray-caption-") as scratch:
-        plan = Plan(scratch, listing.schema, listing.place_members)
+def list_images(listing: Listing, head_start: bool = False) -> Iterator[Plan]:
+    """With `head_start`, a slow listing is left unfinished, and `run_job` works while it goes on."""
+    with (
+        tempfile.TemporaryDirectory(prefix="ray-caption-", ignore_cleanup_errors=True) as scratch,
+        closing((plan := Plan(scratch, listing)).spool),
+    ):
         with meter("Listing", None) as shown:
-            plan.add_listing(listing, shown.update)
+            plan.spool.extend(_HEAD_START_IMAGES if head_start else math.inf, _HEAD_START_SECONDS, shown.update)
         if not plan.listed:
             _warn_of_unreadable(listing)
             _check_listing_outage(listing)
@@ -58,23 +64,13 @@ def run_job(
 
     With `max_pruned_share`, a run that succeeds also removes the rows of vanished images.
     """
-    backlogs = [plan.compare(target, listing.covers, listing.whole_containers) for target in targets]
+    backlogs = [plan.compare(target) for target in targets]
     writers = [PartWriter(backlog, run_id, confirm_lock) for backlog in backlogs]
     after_planning()
     folder = targets[0].table.folder
-    complete = not (listing.unreadable or listing.limit or listing.split or listing.sample)
-    run = BatchRun(
-        run_id=run_id,
-        listed=plan.listed - plan.repeated,
-        planned=plan.count_pending(),
-        failed_earlier=int((plan.backlogs[0].failed_before & (plan.backlogs[0].row_status == DONE)).sum()),
-        unreadable=len(listing.unreadable),
-        skipped=listing.skipped.counts.total(),
-        skipped_by_reason=dict(listing.skipped.counts),
-        vanished=plan.backlogs[0].vanished if complete else 0,
-        partial=bool(listing.limit or listing.sample),
-    )
-    breaker = CircuitBreaker(settings.max_failed_share, plan.backlogs[0].failed_before)
+    run = BatchRun(run_id=run_id, partial=bool(listing.limit or listing.sample))
+    _note_stretch(run, plan, listing)
+    breaker = CircuitBreaker(settings.max_failed_share, backlogs[0])
 
     def commit() -> None:
         for writer in writers:
@@ -82,9 +78,19 @@ def run_job(
         run.succeeded, run.failures = breaker.succeeded, dict(breaker.kinds)
         run.save_in(folder)
 
+    def results_while_listing() -> Generator[pa.Table, None, None]:
+        while not plan.spool.is_whole:
+            plan.spool.list_ahead()
+            yield from results_until_done(plan, execute)
+            commit()  # The wait for the next stretch may be long.
+            plan.grow()
+            _note_stretch(run, plan, listing)
+            shown.total = run.planned
+        yield from results_until_done(plan, execute)
+
     commit()
     try:
-        with meter("Working", run.planned) as shown, closing(results_until_done(plan, execute)) as results:
+        with meter("Working", run.planned) as shown, closing(results_while_listing()) as results:
             last_commit = time.monotonic()
             for block in results:
                 count_tokens(run, block)
@@ -92,7 +98,8 @@ def run_job(
                 new_rows = max((writer.add(block) for writer in writers), key=len)
                 breaker.add(new_rows)
                 run.doubtful += count_doubtful(new_rows)
-                shown.update(breaker.succeeded + breaker.kinds.total(), counted(breaker.kinds.total(), "error"))
+                note = counted(breaker.kinds.total(), "error") + (", still listing" if run.still_listing else "")
+                shown.update(breaker.succeeded + breaker.kinds.total(), note)
                 run.images_per_second = shown.rate()
                 breaker.check()
                 if time.monotonic() - last_commit >= settings.commit_seconds:
@@ -128,6 +135,17 @@ def run_job(
         run.save_in(folder)
         _summarise(run, plan, listing, prune=max_pruned_share is not None)
     return run
+
+
+def _note_stretch(run: BatchRun, plan: Plan, listing: Listing) -> None:
+    """Bring the run's counts up to the listing, before any work on its new images."""
+    backlog, skipped = plan.backlogs[0], listing.skipped.counts
+    run.listed, run.still_listing = plan.listed, not plan.spool.is_whole
+    run.planned += plan.count_pending()
+    run.failed_earlier, run.unreadable = backlog.failed_earlier, len(listing.unreadable)
+    run.skipped, run.skipped_by_reason = skipped.total(), dict(skipped)
+    if not (listing.unreadable or listing.limit or listing.split or listing.sample):
+        run.vanished = backlog.vanished
 
 
 def count_tokens(run: BatchRun, block: pa.Table) -> None:

@@ -19,7 +19,11 @@ _WORTH_A_WARNING = 10
 
 def check_for_move(plan: Plan, listing: Listing, prune: bool) -> None:
     """Refuse new photos that have the names and sizes of rows whose photos are gone."""
-    sample = [(uri, version) for uri, version in plan.backlogs[0].unlisted_sample if not is_url(uri)]
+    if not plan.spool.is_whole:
+        if all(look_up([file_uri(_path(uri)) for uri, _ in _unlisted_sample(plan)])):
+            return
+        plan.grow(to_the_end=True)  # Some photos are gone, and they may come under new paths.
+    sample = _unlisted_sample(plan)
     by_name: dict[str, list[tuple[str, str | None]]] = {}
     for uri, version in sample:
         by_name.setdefault(image_name(uri), []).append((uri, version))
@@ -87,6 +91,10 @@ def move_rows(
         raise InputError(f"{table.folder} has no row under {old} whose photo is now under {new}. Check `moved_from`.")
     log.info("Moved %s from %s to %s", counted(moved, "row"), old, new)
     return old, new
+
+
+def _unlisted_sample(plan: Plan) -> list[tuple[str, str | None]]:
+    return [(uri, version) for uri, version in plan.backlogs[0].unlisted_sample if not is_url(uri)]
 
 
 def _may_be_same(old_uri: str, old_version: str | None, uri: str, version: str | None) -> bool:

@@ -4,11 +4,7 @@ The written rows are the only record of progress, so no checkpoint can disagree 
 disk in hash buckets and compared a bucket at a time, which keeps memory at a few bytes an image.
 """
 
-import itertools
-import os
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,17 +12,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ray_caption.images.uris import MEMBER_SCHEMES, parse_uri
+from ray_caption.batch.scratch import BUCKETS, Scratch
+from ray_caption.batch.spool import Spool
+from ray_caption.batch.tasks import cut_into_tasks
+from ray_caption.images.listing import Listing
+from ray_caption.progress import meter
 from ray_caption.storage.tables import TRANSIENT_ERRORS, PartTable, read_parquet
 
 DONE, NEW = -2, -1
 """An image's status in a table, unless it is the number of the part whose row it is to replace."""
 
-_BUCKETS = 64
-_SPILL_ROWS = 32_768
 _SAMPLE_PER_BUCKET = 2
-_MEMBER = f"^({'|'.join(MEMBER_SCHEMES)})"
-_LISTED = pa.schema([("uri", pa.string()), ("source_version", pa.string()), ("_row", pa.int64())])
+_GROWTH = 1.5  # Each stretch costs a comparison and a new pool of workers, so there must be few.
 _PICKED = pa.schema([("uri", pa.string()), ("part", pa.int32())])
 _WRITTEN = pa.schema(
     [
@@ -59,9 +56,11 @@ class Backlog:
 
     target: Target
     parts: list[str]
-    row_status: NDArray[np.int32]
+    row_status: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     """For each listed image: DONE, NEW, or an index into `parts`."""
-    failed_before: NDArray[np.bool_]
+    failed_before: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, np.bool_))
+    failed_earlier: int = 0
+    """Images with a lasting error that this run leaves alone."""
     part_rows: list[int] = field(default_factory=list)
     vanished: int = 0
     """Rows whose image should have been listed, and was not."""
@@ -72,85 +71,95 @@ class Backlog:
     mended_containers: list[pa.Table] = field(default_factory=list)
     """The error rows of containers that have now been read whole."""
 
-
-def _uris(items: pa.Table) -> pa.Array:
-    return items["uri"]
-
-
-def _containers(members: pa.Table) -> pa.Array:
-    return pc.replace_substring_regex(members["uri"], "^(?s)(.*?)::", "", max_replacements=1)
-
-
-def _lacks_place(items: pa.Table) -> pa.Array:
-    return pc.and_(pc.match_substring_regex(items["uri"], _MEMBER), items["_offset"].is_null())
+    def make_room(self, listed: int) -> None:
+        more = (0, listed - len(self.row_status))
+        self.row_status = np.pad(self.row_status, more, constant_values=DONE)
+        self.failed_before = np.pad(self.failed_before, more)
 
 
 class Plan:
-    """A run's listing, kept on disk, and which of its images each target still lacks."""
+    """A run's listing, kept on disk, and which of its images each target still lacks.
 
-    def __init__(self, scratch: str, schema: pa.Schema, place_members: Callable[[str, pa.Table], pa.Table]) -> None:
-        self._place_members = place_members
-        self._scratch, self._schema = scratch, schema.append(pa.field("_row", pa.int64()))
-        self.listed = self.repeated = 0
+    Until its `spool` is whole, it has only the images listed so far, and knows of none that has vanished.
+    """
+
+    def __init__(self, scratch: str, listing: Listing) -> None:
+        self._scratch, self._listing = Scratch(scratch), listing
+        self.spool = Spool(self._scratch, listing)
+        self.repeated = 0
         self.backlogs: list[Backlog] = []
 
-    def add_listing(self, batches: Iterable[pa.Table], on_progress: Callable[[int], None]) -> None:
-        def numbered(spool: pa.ipc.RecordBatchStreamWriter) -> Iterator[pa.Table]:
-            for batch in batches:
-                batch = batch.append_column("_row", pa.array(np.arange(self.listed, self.listed + len(batch))))
-                spool.write_table(batch)
-                self.listed += len(batch)
-                on_progress(self.listed)
-                yield batch.select(_LISTED.names)
+    @property
+    def listed(self) -> int:
+        """Distinct images, once there has been a comparison."""
+        return self.spool.rows - self.repeated
 
-        with self._writer("items", self._schema) as spool:
-            self._spill("listed", _LISTED, numbered(spool))
+    def compare(self, target: Target) -> Backlog:
+        """Set the listing against a table. The table is read only now, however much is listed later."""
+        backlog = Backlog(target, [] if target.replaces_all else target.table.parts())
+        self._scratch.spill(f"written{len(self.backlogs)}", _WRITTEN, _written_rows(backlog))
+        self.backlogs.append(backlog)
+        self._update(len(self.backlogs) - 1)
+        return backlog
 
-    def compare(self, target: Target, covers: Callable[[str], bool], whole_containers: Sequence[str]) -> Backlog:
-        """Set the listing against a table. `covers` tells whether a written image should have been listed."""
-        parts = [] if target.replaces_all else target.table.parts()
-        backlog = Backlog(target, parts, np.full(self.listed, DONE, np.int32), np.zeros(self.listed, np.bool_))
-        self._spill("written", _WRITTEN, _written_rows(backlog))
-        self.repeated, mended = 0, pa.array(whole_containers, pa.string())
-        with self._writer("vanished", _WRITTEN) as vanished:
-            for bucket in range(_BUCKETS):
-                listed, written = (self._reader(f"{side}{bucket}").read_all() for side in ("listed", "written"))
+    def grow(self, to_the_end: bool = False) -> None:
+        """Take in the next stretch of the listing."""
+        if to_the_end:
+            with meter("Listing", None) as shown:
+                self.spool.extend(on_progress=shown.update)
+        else:
+            self.spool.extend(_GROWTH * self.spool.rows)
+        for number in range(len(self.backlogs)):
+            self._update(number)
+
+    def _update(self, number: int) -> None:
+        """Give the newly listed images their status in one backlog."""
+        backlog = self.backlogs[number]
+        first_new = len(backlog.row_status)
+        backlog.make_room(self.spool.rows)
+        self.repeated, backlog.unlisted_sample = 0, []
+        with self._scratch.writer("vanished", _WRITTEN) as vanished:
+            for bucket in range(BUCKETS):
+                listed, written = self.spool.bucket(bucket), self._scratch.bucket(f"written{number}", bucket)
                 unique = _first_of_each(listed)
                 self.repeated += len(listed) - len(unique)
-                unlisted = _settle(unique, written, backlog)
-                gone = unlisted.filter(pa.array(map(covers, unlisted["uri"].to_pylist()), pa.bool_()))
-                is_mended = pc.is_in(gone["uri"], value_set=mended)
-                backlog.mended_containers.append(gone.filter(is_mended).select(["uri", "part"]))
-                gone = gone.filter(pc.invert(is_mended))
-                backlog.vanished += len(gone)
-                backlog.covered += len(written) - len(unlisted) + len(gone)
+                unlisted = _settle(unique, written, backlog, first_new)
                 sample = unlisted.filter(pc.invert(unlisted["failed"])).slice(0, _SAMPLE_PER_BUCKET).to_pylist()
                 backlog.unlisted_sample += [(row["uri"], row["source_version"]) for row in sample]
-                vanished.write_table(gone)
-        self.backlogs.append(backlog)
-        return backlog
+                if self.spool.is_whole:
+                    gone = self._gone(unlisted, backlog)
+                    backlog.vanished += len(gone)
+                    backlog.covered += len(written) - len(unlisted) + len(gone)
+                    vanished.write_table(gone)
+
+    def _gone(self, unlisted: pa.Table, backlog: Backlog) -> pa.Table:
+        """The rows whose image should have been listed. Those of mended containers go to the backlog instead."""
+        gone = unlisted.filter(pa.array(map(self._listing.covers, unlisted["uri"].to_pylist()), pa.bool_()))
+        is_mended = pc.is_in(gone["uri"], value_set=pa.array(self._listing.whole_containers, pa.string()))
+        backlog.mended_containers.append(gone.filter(is_mended).select(["uri", "part"]))
+        return gone.filter(pc.invert(is_mended))
 
     def redo_only(self, target: Target, columns: Sequence[str], pick: Callable[[pa.Table], pa.Array]) -> Backlog:
         """Plan anew, for the listed images whose rows `pick` chooses. It is shown these columns of each part."""
-        parts = target.table.parts()
-        backlog = Backlog(target, parts, np.full(self.listed, DONE, np.int32), np.zeros(self.listed, np.bool_))
+        backlog = Backlog(target, target.table.parts())
+        backlog.make_room(self.spool.rows)
 
         def picked() -> Iterator[pa.Table]:
             for number, rows in enumerate(target.table.read(columns)):
                 uris = rows["uri"].filter(pick(rows))
                 yield pa.table([uris, np.full(len(uris), number, np.int32)], schema=_PICKED)
 
-        self._spill("picked", _PICKED, picked())
-        for bucket in range(_BUCKETS):
-            listed, rows = (self._reader(f"{side}{bucket}").read_all() for side in ("listed", "picked"))
-            both = _first_of_each(listed).join(rows, "uri", join_type="inner", use_threads=False)
+        self._scratch.spill("picked", _PICKED, picked())
+        for bucket in range(BUCKETS):
+            listed, rows = _first_of_each(self.spool.bucket(bucket)), self._scratch.bucket("picked", bucket)
+            both = listed.join(rows, "uri", join_type="inner", use_threads=False)
             backlog.row_status[both["_row"].to_numpy()] = both["part"].to_numpy()
         self.backlogs = [backlog]
         return backlog
 
     def vanished(self) -> pa.Table:
-        """The `uri` and `part` of the rows that the last `compare` found no image for."""
-        return self._reader("vanished").read_all().select(["uri", "part"])
+        """The `uri` and `part` of the last target's rows that have no image."""
+        return self._scratch.reader("vanished").read_all().select(["uri", "part"])
 
     def _pending(self) -> NDArray[np.bool_]:
         return np.logical_or.reduce([backlog.row_status != DONE for backlog in self.backlogs])
@@ -160,7 +169,7 @@ class Plan:
 
     def uris(self) -> Iterator[str]:
         """Every listed image."""
-        return (uri for batch in self._reader("items") for uri in batch["uri"].to_pylist())
+        return (uri for batch in self.spool.items() for uri in batch["uri"].to_pylist())
 
     def new_images(self) -> Iterator[tuple[str, str | None]]:
         """The `uri` and version of each listed image that the first target has no row for."""
@@ -168,85 +177,13 @@ class Plan:
             yield from zip(items["uri"].to_pylist(), items["source_version"].to_pylist(), strict=True)
 
     def pending_items(self, rows_each: int) -> Iterator[pa.Table]:
-        """The images that some table still lacks, cut into tasks.
-
-        They keep the listing's order, but for the members of containers that a list names. Those come last, sorted,
-        or a shuffled list would have each container read again for every image.
-        """
+        """The images that some table still lacks, cut into tasks."""
         pending = self._pending()
-        in_order = (items.filter(pc.invert(_lacks_place(items))) for items in self._items(pending))
-        return _as_tasks(itertools.chain(in_order, self._sorted_members(pending)), rows_each)
+        return cut_into_tasks(lambda: self._items(pending), rows_each, self._scratch, self._listing.index_containers)
 
     def _items(self, wanted: NDArray[np.bool_]) -> Iterator[pa.Table]:
-        for batch in self._reader("items"):
+        for batch in self.spool.items():
             yield pa.Table.from_batches([batch.filter(wanted[batch["_row"].to_numpy()])])
-
-    def _sorted_members(self, wanted: NDArray[np.bool_]) -> Iterator[pa.Table]:
-        unplaced = (items.filter(_lacks_place(items)) for items in self._items(wanted))
-        self._spill("members", self._schema, unplaced, key=_containers)
-        for bucket in range(_BUCKETS):
-            members = self._reader(f"members{bucket}").read_all()
-            members = members.take(pc.sort_indices(_containers(members)))
-            start = 0
-            for container, own in itertools.groupby(_containers(members).to_pylist()):
-                count = len(list(own))
-                yield self._place_members(parse_uri(container).path, members.slice(start, count))
-                start += count
-
-    def _writer(self, name: str, schema: pa.Schema) -> pa.ipc.RecordBatchStreamWriter:
-        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-        return pa.ipc.new_stream(os.path.join(self._scratch, name), schema, options=options)
-
-    def _reader(self, name: str) -> pa.ipc.RecordBatchStreamReader:
-        return pa.ipc.open_stream(pa.OSFile(os.path.join(self._scratch, name)))
-
-    def _spill(
-        self, side: str, schema: pa.Schema, tables: Iterable[pa.Table], key: Callable[[pa.Table], pa.Array] = _uris
-    ) -> None:
-        with ExitStack() as stack:
-            writers = [stack.enter_context(self._writer(f"{side}{bucket}", schema)) for bucket in range(_BUCKETS)]
-            for table in _rebatch(tables, _SPILL_ROWS):
-                hashes = np.fromiter(map(zlib.crc32, key(table).cast(pa.binary()).to_pylist()), np.uint32)
-                buckets = (hashes % _BUCKETS).astype(np.uint8)
-                ordered = table.take(np.argsort(buckets, kind="stable"))
-                start = 0
-                for writer, size in zip(writers, np.bincount(buckets, minlength=_BUCKETS), strict=True):
-                    writer.write_table(ordered.slice(start, size))
-                    start += size
-
-
-def _rebatch(tables: Iterable[pa.Table], rows_each: int) -> Iterator[pa.Table]:
-    held: Sequence[pa.Table] = []
-    for table in tables:
-        joined = pa.concat_tables([*held, table])
-        while len(joined) >= rows_each:
-            yield joined.slice(0, rows_each).combine_chunks()
-            joined = joined.slice(rows_each)
-        held = [joined] if len(joined) else []
-    yield from (table.combine_chunks() for table in held)
-
-
-def _as_tasks(tables: Iterable[pa.Table], rows_each: int) -> Iterator[pa.Table]:
-    """A Parquet row group can only be read from its start, so a task that begins one also ends it."""
-    held: list[pa.Table] = []
-    for task in _rebatch(tables, rows_each):
-        if held:
-            (last,) = _row_groups(held[-1].slice(len(held[-1]) - 1))
-            continued = _row_groups(task).count(last) if last else 0  # A group's rows lie together.
-            held += [task.slice(0, continued)] if continued else []
-            task = task.slice(continued)
-            if len(task):
-                yield pa.concat_tables(held).combine_chunks()
-                held = []
-        held += [task] if len(task) else []
-    if held:
-        yield pa.concat_tables(held).combine_chunks()
-
-
-def _row_groups(items: pa.Table) -> list[tuple[str, int] | None]:
-    """For each item its Parquet file and row group, if it is in one."""
-    pairs = zip(items["uri"].to_pylist(), items["_offset"].to_pylist(), strict=True)
-    return [(uri.partition("::")[2], group) if uri.startswith("parquet://") else None for uri, group in pairs]
 
 
 def _written_rows(backlog: Backlog) -> Iterator[pa.Table]:
@@ -267,16 +204,17 @@ def _first_of_each(listed: pa.Table) -> pa.Table:
     return listed.filter(first == np.arange(len(listed)))
 
 
-def _settle(listed: pa.Table, written: pa.Table, backlog: Backlog) -> pa.Table:
-    """Fill in the status of one bucket's images. Returns its written rows that were not listed."""
+def _settle(listed: pa.Table, written: pa.Table, backlog: Backlog, first_new: int) -> pa.Table:
+    """Fill in the status of one bucket's newly listed images. Returns its written rows that were not listed."""
     found = pc.index_in(listed["uri"], value_set=written["uri"].combine_chunks())
-    match = written.drop_columns("uri").take(found)
+    is_new = listed["_row"].to_numpy() >= first_new
+    listed, match = listed.filter(is_new), written.drop_columns("uri").take(found.filter(is_new))
     # A listed image without a version was not looked up, and counts as unchanged.
     changed = pc.not_equal(listed["source_version"], match["source_version"].fill_null("")).fill_null(False)
-    row_status = pc.if_else(pc.or_(match["redo"], changed), match["part"], DONE).fill_null(NEW)
-    rows = listed["_row"].to_numpy()
-    backlog.row_status[rows] = row_status.to_numpy()
-    backlog.failed_before[rows] = match["failed"].fill_null(False).to_numpy()
+    row_status = pc.if_else(pc.or_(match["redo"], changed), match["part"], DONE).fill_null(NEW).to_numpy()
+    rows, failed = listed["_row"].to_numpy(), match["failed"].fill_null(False).to_numpy()
+    backlog.row_status[rows], backlog.failed_before[rows] = row_status, failed
+    backlog.failed_earlier += int((failed & (row_status == DONE)).sum())
     unlisted = np.ones(len(written), np.bool_)
     unlisted[found.drop_null().to_numpy()] = False
     return written.filter(unlisted)

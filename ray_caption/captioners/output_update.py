@@ -43,6 +43,12 @@ class OutputUpdate:
         self.recipe = recipe.model_copy(update={"input_root": self._input_root(listing)})
         self.table = caption_table_with(self._folder, extras, recipe.embeddings)
 
+    @property
+    def may_start_early(self) -> bool:
+        """Old rows give way only to an input that could be listed whole. Given topics are checked against all of it."""
+        overwrites = bool(self._old_parts) and not self.keeps_rows
+        return not (overwrites or self.changes_recipe or self.recipe.topics)
+
     def claim(self) -> None:
         """A new output gets its recipe at once, so that a rerun knows its model even after a kill while listing."""
         if not self._old_parts:

@@ -161,6 +161,8 @@ def _run_details(table: dict[str, Any]) -> Iterator[str]:
     yield "Last run: " + ", ".join(f"{name} {value}" for name, value in details.items() if value)
     if table["cause"]:
         yield f"Cause: {table['cause']}"
+    if run["still_listing"]:
+        yield "The listing had not ended, so more may be left."
     if run["partial"]:
         yield "It took only a part of the input."
 

@@ -33,8 +33,10 @@ class Index(NamedTuple):
 
     def distinct_items(self) -> pa.Table:
         """As when a shard is unpacked, the last member of a name wins."""
+        if len(self.items["uri"].unique()) == len(self.items):
+            return self.items
         last = {uri: place for place, uri in enumerate(self.items["uri"].to_pylist())}
-        return self.items if len(last) == len(self.items) else self.items.take(sorted(last.values()))
+        return self.items.take(sorted(last.values()))
 
 
 def is_container(path: str) -> bool:

@@ -1,30 +1,28 @@
 """From a user's sources to a stream of images to read. Whatever is named or found is listed or counted."""
 
-import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_caption.config.settings import SPLIT_NAMES, UrlSettings
-from ray_caption.errors import DamagedFileError, InputError
+from ray_caption.errors import InputError
 from ray_caption.images import lists
 from ray_caption.images.containers import Index
 from ray_caption.images.downloads import Downloader
 from ray_caption.images.extra_columns import ExtraColumns
 from ray_caption.images.folders import Skipped, junk_folder, may_be_image
-from ray_caption.images.parquet_images import group_starts, position
 from ray_caption.images.reading import PLANNED, listed_names
 from ray_caption.images.sampling import Sample
 from ray_caption.images.sources import Source, glob_pattern
 from ray_caption.images.spelling import Respeller
-from ray_caption.images.uris import file_uri, is_url, parse_uri
+from ray_caption.images.uris import MEMBER_SCHEMES, file_uri, is_member, is_url, parse_uri
 from ray_caption.storage import files
 from ray_caption.storage.filesystem import FileInfo
-from ray_caption.storage.tables import conform, open_parquet
+from ray_caption.storage.tables import conform
 
 Indexer = Callable[[Sequence[FileInfo]], Iterable[Index]]
 
@@ -53,6 +51,8 @@ class Listing:
     skipped: Skipped = field(default_factory=Skipped, init=False)
     unchecked: int = field(default=0, init=False)
     """List entries that were not looked up, so that a change to them goes unseen."""
+    needs_workers: bool = field(default=False, init=False)
+    """Set with the last batch before any containers, whose indexes the cluster builds."""
     whole_containers: list[str] = field(default_factory=list, init=False)
     unreadable: list[tuple[str, Exception]] = field(default_factory=list, init=False)
 
@@ -83,24 +83,6 @@ class Listing:
                 left = None if left is None else left - len(batch)
                 if left == 0:
                     return
-
-    def place_members(self, container: str, members: pa.Table) -> pa.Table:
-        """Some members of one container that a list named, each with its place, in the order in which they lie."""
-        uris = members["uri"].combine_chunks()
-        with suppress(OSError, DamagedFileError, ValueError):  # Reading them will give the rows their errors.
-            if uris[0].as_py().startswith("parquet://"):
-                with open_parquet(container) as parquet:
-                    starts = group_starts(parquet)
-                positions = [position(parse_uri(uri).member) for uri in uris.to_pylist()]
-                groups = pa.array([bisect.bisect(starts, row) - 1 for row, _ in positions], pa.int64())
-                placed = members.set_column(members.column_names.index("_offset"), "_offset", groups)
-                return placed.take(sorted(range(len(positions)), key=positions.__getitem__))
-            for index in self.index_containers(list(filter(None, [files.stat(container)]))):
-                known = index.distinct_items()
-                found = known.take(pc.index_in(uris, value_set=known["uri"].combine_chunks()))
-                for name in ("_offset", "_size"):
-                    members = members.set_column(members.column_names.index(name), name, found[name])
-        return members.sort_by("_offset")
 
     def _is_excluded(self, path: str, source: Source) -> bool:
         """A glob may begin with the source's own name, but no folder above that counts."""
@@ -148,6 +130,7 @@ class Listing:
             if len(images) == min(_BATCH_ROWS, self.limit or _BATCH_ROWS):
                 yield _file_items(images)
                 images = []
+        self.needs_workers |= bool(containers)
         yield _file_items(images)
         for info, index in zip(containers, self.index_containers(containers), strict=True):
             yield from self._members(info, index)
@@ -192,6 +175,8 @@ class Listing:
 
     def _looked_up(self, entries: pa.Table) -> pa.Table:
         """With the version and size of each file, and its `uri` as the file system spells it."""
+        if pc.all(is_member(entries["uri"])).as_py():  # A member has no version until it is read.
+            return entries
         uris = entries["uri"].to_pylist()
         found = look_up(uris, self._respell if self.respell else None)
         versions = [info and info.version for info in found]
@@ -217,12 +202,12 @@ def look_up(uris: Sequence[str], respell: Respeller | None = None) -> list[FileI
     """None for a file that cannot be found, for a container's member, and for a URL."""
 
     def find(uri: str) -> FileInfo | None:
-        address = parse_uri(uri)
-        if address.kind != "file":
+        if uri.startswith(MEMBER_SCHEMES) or is_url(uri):
             return None
+        path = parse_uri(uri).path
         try:
-            info = files.stat(address.path)
-            meant = respell(address.path) if respell and not info else None
+            info = files.stat(path)
+            meant = respell(path) if respell and not info else None
             return files.stat(files.resolve(meant)) if meant else info
         except ConnectionError:
             raise

@@ -4,6 +4,9 @@ import os
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from ray_caption.storage import files
 
 IMAGE_SUFFIXES = frozenset(
@@ -37,6 +40,11 @@ def file_uri(path: str) -> str:
 
 def member_uri(kind: str, member: str, path: str) -> str:
     return f"{kind}://{quote(member, errors='surrogateescape')}::{file_uri(path)}"
+
+
+def is_member(uris: pa.Array) -> pa.Array:
+    """For each `uri`, whether it lies inside a container."""
+    return pc.match_substring_regex(uris, f"^({'|'.join(MEMBER_SCHEMES)})")
 
 
 def is_url(text: str) -> bool:

@@ -75,7 +75,7 @@ def run_caption(settings: CaptionSettings, executor: Executor) -> BatchRun:
         if settings.moved_from and output.keeps_rows:
             old, new = move_rows(output.table, settings.moved_from, listing.sources, confirm_lock)
             move_sidecar_roots(folder, old, new)
-        with list_images(listing) as plan:
+        with list_images(listing, head_start=output.may_start_early) as plan:
             recipe = output.recipe
             work, fallback = output.load_work(listing, plan)
             if output.changes_recipe:

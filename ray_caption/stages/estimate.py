@@ -95,9 +95,9 @@ def run_estimate(settings: CaptionSettings, executor: Executor) -> Estimate:
     with ray_scope(), list_images(listing) as plan:
         executor.check_paths([source.path for source in listing.sources], [])
         work, fallback = output.load_work(listing, plan)
-        row_status = plan.compare(output.target(), listing.covers, listing.whole_containers).row_status
+        row_status = plan.compare(output.target()).row_status
         found = Estimate(
-            listed=plan.listed - plan.repeated,
+            listed=plan.listed,
             planned=plan.count_pending(),
             min_confidence=output.recipe.min_confidence,
         )

@@ -51,7 +51,7 @@ def run_extract(workdir: files.PathLike, settings: ExtractSettings, executor: Ex
     tables = [folder.features(features.id)]
     indexer = functools.partial(index_containers, folder.path, settings.max_bytes, executor.map)
     listing = Listing([Source("list", folder.corpus_path)], indexer, check_changes=True, respell=False)
-    with ray_scope(), lock.hold(tables[0].folder) as confirm_lock, list_images(listing) as plan:
+    with ray_scope(), lock.hold(tables[0].folder) as confirm_lock, list_images(listing, head_start=True) as plan:
         calibration = _calibration(folder, features, model, executor) if features.precision == "int8" else None
         spec = FeatureSpec(backbone, settings.precision, model, calibration)
         features.save(folder.description_path("features", features.id))

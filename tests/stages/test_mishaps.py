@@ -15,7 +15,7 @@ import torch
 
 import ray_caption
 from ray_caption import InputError, RayCaptionError
-from ray_caption.batch import plan
+from ray_caption.batch import spool
 from ray_caption.captioners import predictors
 from ray_caption.images import decoding_process
 from ray_caption.storage import files
@@ -151,7 +151,7 @@ def test_overwrite_deletes_only_once_something_is_captioned(caption, photos, out
 
 def test_a_run_killed_before_its_first_row_goes_on_with_its_own_model(photos, out, tiny_model, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(plan.Plan, "add_listing", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(spool.Spool, "extend", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         local.caption(photos, out, model=tiny_model)
     assert local.caption(photos, out).succeeded == 30
     assert ray_caption.status(out)["model"] == str(tiny_model)
