@@ -72,7 +72,7 @@ def main() -> None:
     ):
         folder, log = Path(scratch), Path(scratch, "reads")
         (folder / "sitecustomize.py").write_text(COUNT_LOCAL_READS)
-        os.environ.update(aws_environment(port), PYTHONPATH=scratch, READ_LOG=str(log), RAY_ADDRESS="")
+        os.environ.update(aws_environment(port), PYTHONPATH=scratch, READ_LOG=str(log), RAY_ADDRESS="local")
         backbone = write_backbone(folder / "backbone", size=16, output_stride=32)
         s3.client().create_bucket(Bucket="bucket")
         for kind in ("tar", "parquet"):

@@ -27,8 +27,6 @@ from tests.support.collection import write_shards, write_tiny_model
 from tests.support.scenes import write_dataset
 from tests.support.tiny import write_backbone
 
-BLOCK_ROWS = 40 * 2**20 // (224 * 224 * 3)
-
 
 def count_bytes_handled() -> list[int]:
     """Of all that reaches the driver's writer, and of all that it reads back."""
@@ -55,17 +53,17 @@ def measure(label: str, run: Callable[[], BatchRun]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=300_000)
-    parser.add_argument("--channels", type=int, default=256, help="of a grid; the starter's has 768")
+    parser.add_argument("--images", type=int, default=1_000_000)
+    parser.add_argument("--channels", type=int, default=16, help="of a grid; the starter's has 1,536")
     options = parser.parse_args()
-    os.environ.update(RAY_ADDRESS="", RAY_OVERRIDE_RESOURCES='{"GPU": 2}', STUB_CHANNELS=str(options.channels))
+    os.environ.update(RAY_ADDRESS="local", RAY_OVERRIDE_RESOURCES='{"GPU": 2}', STUB_CHANNELS=str(options.channels))
     os.environ.update(PYTHONPATH=str(Path(__file__).parents[1]), CUDA_VISIBLE_DEVICES="0,1")
     stub_model.use_stub()
     with tempfile.TemporaryDirectory() as scratch, ray_scope():
         folder = Path(scratch)
         model, shards = write_tiny_model(folder), write_shards(folder / "shards", options.images)
         connect()
-        measure("caption", lambda: ray_caption.caption(shards, folder / "out", model=model, batch_size=BLOCK_ROWS))
+        measure("caption", lambda: ray_caption.caption(shards, folder / "out", model=model))
 
         ray_caption.prepare(write_dataset(folder / "data", 20, 2), folder / "work")
         uris = pa.concat_tables(read_parquet(str(part), ["uri"]) for part in folder.glob("out/*.parquet"))
@@ -74,7 +72,7 @@ def main() -> None:
         grid_bytes = 2 * stub_model.CELLS * options.channels
         backbone = write_backbone(folder / "wider", size=32 * math.ceil(math.sqrt(grid_bytes / 3) / 32))
         sizes = count_bytes_handled()
-        measure("extract", lambda: ray_caption.extract(folder / "work", backbone=backbone, batch_size=BLOCK_ROWS))
+        measure("extract", lambda: ray_caption.extract(folder / "work", backbone=backbone))
         print(f"It handled {sum(sizes) / options.images:.0f} bytes an image, of grids of {grid_bytes:,}")
 
 

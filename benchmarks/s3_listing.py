@@ -42,7 +42,7 @@ def main() -> None:
         S3Server(folder := Path(scratch), free_port()) as server,
         proxy(server.port, delay=0.05, refuse=note_read) as port,
     ):
-        os.environ.update(aws_environment(port), RAY_ADDRESS="")
+        os.environ.update(aws_environment(port), RAY_ADDRESS="local")
         model = write_tiny_model(folder)
         upload(folder, keys)
         for label, walk in {"A page at a time": files.walk, "Side by side": files.walk_quickly}.items():

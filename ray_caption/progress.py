@@ -1,6 +1,7 @@
 """Messages and progress. Silent unless the `ray_caption` logger lets INFO through, as it does in a notebook."""
 
 import logging
+import math
 import sys
 import threading
 import time
@@ -19,6 +20,7 @@ log = logging.getLogger("ray_caption")
 console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_REDRAWS = 15, 0.5
+_BURST_SECONDS = 2
 
 if notebook.in_notebook() and log.level == logging.NOTSET and not log.hasHandlers():
     log.addHandler(logging.StreamHandler(sys.stdout))  # A notebook paints standard error red.
@@ -45,11 +47,16 @@ class Meter:
         self.done = 0
         self.note = "starting"
         self._first: tuple[float, int] | None = None
+        self._first_ends = math.inf
 
     def update(self, done: int, note: str = "") -> None:
         self.done, self.note = done, note
-        # Start-up would drag the rate down, so it is measured from the first result.
-        self._first = self._first or (time.monotonic(), done)
+        # Start-up would drag the rate down, so it is measured from the first results.
+        # Workers that began together deliver those in a burst, which would drive it up.
+        now = time.monotonic()
+        self._first_ends = min(self._first_ends, now + _BURST_SECONDS)
+        if now <= self._first_ends:
+            self._first = (now, done)
 
     def update_of(self, done: int, total: int) -> None:
         self.total = total

@@ -20,6 +20,7 @@ for name in [name for name in os.environ if name.startswith(INHERITED)]:
 os.environ.update(aws_environment(S3_PORT), HF_HUB_OFFLINE="1", NO_PROXY="127.0.0.1")
 os.environ.update(cloud_environment("gs", free_port()) | cloud_environment("az", free_port()), NO_GCE_CHECK="true")
 os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"  # It speaks gRPC to Google, whatever the emulator's address.
+os.environ["RAY_ADDRESS"] = "local"  # Tests have few images, and must get a private Ray all the same.
 os.environ.update(HF_DATASETS_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"

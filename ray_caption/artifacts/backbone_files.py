@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -63,12 +62,23 @@ class BackboneSpec(BaseModel):
         return fingerprint(self.identity())
 
 
-@dataclass(frozen=True)
 class BackboneFiles:
-    """A backbone with its weights, ready to be sent to a worker."""
+    """A backbone with its weights, ready to be sent to a worker.
 
-    spec: BackboneSpec
-    weights: bytes
+    Without `weights`, they are read when first needed. A compiled form in the cache does not need them.
+    """
+
+    def __init__(self, spec: BackboneSpec, weights: bytes | None = None) -> None:
+        self.spec, self._weights = spec, weights
+
+    @property
+    def weights(self) -> bytes:
+        if self._weights is None:
+            self._weights = _read_pinned(self.spec)
+        return self._weights
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BackboneFiles, (self.spec, self.weights)  # A worker may not reach the hub.
 
 
 def fetch_backbone(name: str, size: int | None = None, grid: int | None = None) -> BackboneFiles:
@@ -123,13 +133,20 @@ def _transformers_inputs(config: dict[str, Any]) -> Preprocessing:
 
 def fetch_pinned_backbone(spec: BackboneSpec) -> BackboneFiles:
     """The very weights that a model was trained on."""
+    cached = _from_hub(spec.name, _WEIGHTS) if is_hub_name(spec.name) and not os.environ.get(_MIRROR) else None
+    # The hub's cache names a large file by its SHA-256.
+    is_checked = cached and os.path.basename(os.path.realpath(cached)) == spec.sha256
+    return BackboneFiles(spec, None if is_checked else _read_pinned(spec))
+
+
+def _read_pinned(spec: BackboneSpec) -> bytes:
     weights = _read(spec.name, _WEIGHTS)
     if hashlib.sha256(weights).hexdigest() != spec.sha256:
         raise InputError(
             f"The backbone {spec.name} has changed since this model was trained on it. "
             f"Restore the weights whose SHA-256 is {spec.sha256}."
         )
-    return BackboneFiles(spec, transformers_format.without_text_model(weights))
+    return transformers_format.without_text_model(weights)
 
 
 def is_hub_name(name: str) -> bool:

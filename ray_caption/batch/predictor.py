@@ -3,7 +3,7 @@
 import functools
 import platform
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -15,13 +15,15 @@ from ray_caption.batch.staging import Staging
 from ray_caption.config.settings import BatchSettings, UrlSettings
 from ray_caption.errors import InputError
 from ray_caption.images.decoding import DecodeOptions, ImageFormat
-from ray_caption.images.loading import as_batch, load_blocks
+from ray_caption.images.loading import images_of, load_blocks
 
 Predictor = Callable[[Any, Sequence[str]], Mapping[str, pa.Array]]
 """Takes `Images` in its spec's format, with its spec's `texts`, and returns columns with one value per image.
 
 To fail single images, it adds the columns `error` and `error_kind`.
 """
+GPU_BATCH = 256
+"""Images that a model of ours takes at once on a GPU."""
 INPUT_TOKENS, OUTPUT_TOKENS = "_input_tokens", "_output_tokens"
 """Columns that a predictor may add. They are summed for the run, and not stored."""
 MODEL_SECONDS, PRECISION = "_model_seconds", "_precision"
@@ -30,7 +32,7 @@ MODEL_SECONDS, PRECISION = "_model_seconds", "_precision"
 
 @dataclass(frozen=True)
 class ActorNeeds:
-    """What one actor of a model takes. The defaults fit the trained models."""
+    """What one actor of a model takes."""
 
     uses_gpu: bool = True
     """Whether it takes a GPU, on a cluster that has any."""
@@ -42,6 +44,13 @@ class ActorNeeds:
     gpu_batch: int | None = None
     max_workers: int | None = None
     """Set for actors that only wait for a server. Each then takes one core at most."""
+    small_job: int = 0
+    """Up to so many images, the model may run in the driver."""
+
+
+def network_needs(architectures: Iterable[str]) -> ActorNeeds:
+    """Those of a model of ours on these backbones. A transformer is slow, so only small blocks keep progress moving."""
+    return ActorNeeds(cpu_batch=16 if any("vit" in name for name in architectures) else None, small_job=200)
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,8 @@ class DeviceConfig:
     compile: bool = False
     workers: int = 1
     """The actors in its pool."""
+    batch_size: int | None = None
+    """The user's. Without it, a model may cut a block into batches."""
 
 
 class PredictorSpec(Protocol):
@@ -100,7 +111,8 @@ class ImageWork:
         return self.model.inputs.decode_options(self.settings.max_pixels)
 
     def device_config(self, device: str, threads: int, workers: int = 1) -> DeviceConfig:
-        return DeviceConfig(device, self.model.precision_on(device), threads, self.settings.compile, workers)
+        precision, settings = self.model.precision_on(device), self.settings
+        return DeviceConfig(device, precision, threads, settings.compile, workers, settings.batch_size)
 
     def batch_size(self, device: str) -> int | None:
         needs = self.model.needs
@@ -135,7 +147,7 @@ class ImageWork:
         rows = np.flatnonzero(readable)
         if not len(rows) and not self.decode_options.jpeg_quality:
             rows = np.array([0])  # A network takes no empty batch. Blank pixels give the columns their types.
-        images = as_batch([block["_image"][row].as_buffer() for row in rows], self.decode_options)
+        images = images_of(block, rows, self.decode_options)
         block = block.drop_columns("_image")
         columns = dict(predictor(images, self.model.texts(block.take(rows).to_pylist())))
         places = np.cumsum(readable) - 1

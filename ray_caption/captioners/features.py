@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from ray_caption.artifacts.backbone_files import BackboneFiles, Preprocessing, fetch_backbone, fetch_pinned_backbone
 from ray_caption.artifacts.model_folder import StoredModel
 from ray_caption.artifacts.workdir import WorkDir
-from ray_caption.batch.predictor import DeviceConfig, Predictor, PredictorSpec, choose_precision
+from ray_caption.batch.predictor import (
+    ActorNeeds,
+    DeviceConfig,
+    Predictor,
+    PredictorSpec,
+    choose_precision,
+    network_needs,
+)
 from ray_caption.config.settings import DEFAULT_BACKBONE, ExtractSettings
 from ray_caption.errors import InputError
 
@@ -22,6 +29,10 @@ class FeatureSpec(PredictorSpec):
     @property
     def inputs(self) -> Preprocessing:
         return self.backbone.spec.preprocessing
+
+    @property
+    def needs(self) -> ActorNeeds:
+        return network_needs([self.backbone.spec.architecture])
 
     def precision_on(self, device: str) -> str:
         return choose_precision(self.precision, device, calibrated=False)  # int8 must be asked for.

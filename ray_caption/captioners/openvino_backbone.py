@@ -58,7 +58,7 @@ def compile_backbone(
     request, step = compiled.create_infer_request(), compiled.input().shape[0]
 
     def encode(pixels: NDArray[np.uint8]) -> Tensor:
-        whole = np.resize(pixels, (step, *pixels.shape[1:]))
+        whole = pixels if len(pixels) == step else np.resize(pixels, (step, *pixels.shape[1:]))
         return torch.from_numpy(request.infer([whole], share_outputs=True)[0][: len(pixels)]).half()
 
     return lambda pixels: torch.cat([encode(pixels[at : at + step]) for at in range(0, len(pixels), step)])

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from ray_caption.artifacts.backbone_files import BackboneFiles
 from ray_caption.artifacts.model_folder import StoredModel
-from ray_caption.batch.predictor import DeviceConfig
+from ray_caption.batch.predictor import GPU_BATCH, DeviceConfig
 from ray_caption.captioners.grid_encoder import GridEncoder, grid_encoder
+from ray_caption.captioners.overlap import one_ahead
 from ray_caption.config.settings import DecodingSettings, TopicSettings
 from ray_caption.datasets.topic_files import GivenTopics
 from ray_caption.errors import RayCaptionError
@@ -55,13 +56,24 @@ def _unit_means(grids: Tensor) -> pa.Array:
     return list_column(pa.array(vectors.flatten().cpu().numpy()), vectors.shape[1])
 
 
+Grids = dict[str, Tensor]
+"""A batch's grids, by the id of the backbone."""
+
+
 class _TorchPredictor(ABC):
     def __init__(self, device_config: DeviceConfig) -> None:
         torch.set_num_threads(device_config.threads)
-        self._most_images = sys.maxsize
+        self._device = torch.device(device_config.device)
+        on_gpu = self._device.type == "cuda"
+        self._most_images = device_config.batch_size or (GPU_BATCH if on_gpu else sys.maxsize)
+        self._backbone_stream = torch.cuda.Stream(self._device) if on_gpu else None
+        self._encoders: dict[str, GridEncoder] = {}
+
+    def encode(self, pixels: NDArray[np.uint8]) -> Grids:
+        return {key: encode(pixels) for key, encode in self._encoders.items()}
 
     @abstractmethod
-    def compute(self, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]: ...
+    def compute(self, by_backbone: Grids, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]: ...
 
     @torch.inference_mode()
     def __call__(self, pixels: NDArray[np.uint8], uris: Sequence[str] = ()) -> dict[str, pa.Array]:
@@ -69,15 +81,19 @@ class _TorchPredictor(ABC):
         while True:
             size = min(self._most_images, len(pixels))
             try:
-                parts = [
-                    self.compute(pixels[at : at + size], uris[at : at + size]) for at in range(0, len(pixels), size)
-                ]
-                return {name: pa.concat_arrays([part[name] for part in parts]) for name in parts[0]}
+                return self._in_batches(pixels, uris, size)
             except torch.OutOfMemoryError:
                 if size == 1:
                     raise RayCaptionError("The GPU has no room for even one image. Use fewer `workers`.") from None
                 self._most_images = size // 2
                 log.warning("The GPU ran out of memory, so the batch size is now %d", self._most_images)
+
+    def _in_batches(self, pixels: NDArray[np.uint8], uris: Sequence[str], size: int) -> dict[str, pa.Array]:
+        cuts = [slice(start, start + size) for start in range(0, len(pixels), size)]
+        batches, stream = [pixels[cut] for cut in cuts], self._backbone_stream
+        all_grids = one_ahead(self.encode, batches, stream) if stream is not None else map(self.encode, batches)
+        parts = [self.compute(grids, pixels[cut], uris[cut]) for grids, cut in zip(all_grids, cuts, strict=True)]
+        return {name: pa.concat_arrays([part[name] for part in parts]) for name in parts[0]}
 
 
 class FeaturePredictor(_TorchPredictor):
@@ -91,11 +107,11 @@ class FeaturePredictor(_TorchPredictor):
         calibration: bytes | None = None,
     ) -> None:
         super().__init__(device_config)
-        self._encode = grid_encoder(backbone, device_config, calibration)
+        self._encoders[backbone.spec.id] = grid_encoder(backbone, device_config, calibration)
         self._model = CaptioningModel.from_stored(model).to(device_config.device) if model else None
 
-    def compute(self, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]:
-        grids = self._encode(pixels)
+    def compute(self, by_backbone: Grids, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]:
+        (grids,) = by_backbone.values()
         columns = {
             "grid": pa.array(map(np.ndarray.tobytes, grids.cpu().numpy()), pa.binary()),
             "shape": pa.repeat(pa.scalar(grids.shape[1:], pa.list_(pa.int32())), len(grids)),
@@ -147,12 +163,10 @@ class CaptionPredictor(_TorchPredictor):
         embeddings: bool = False,
     ) -> None:
         super().__init__(device_config)
-        self._device, self._decoding, self._given = torch.device(device_config.device), decoding, given
-        self._embeddings = embeddings
+        self._decoding, self._given, self._embeddings = decoding, given, embeddings
         # Beside an int8 backbone, a float32 decoder would be a large part of the time.
         self._dtype = float_type("auto" if device_config.precision == "int8" else device_config.precision, self._device)
         self._members: list[_Member] = []
-        self._encoders: dict[str, GridEncoder] = {}
         for frozen, stored in zip(backbones, models, strict=True):
             own = stored.tuned_backbone() or frozen
             model = CaptioningModel.from_stored(stored).to(self._device, self._dtype)
@@ -164,8 +178,8 @@ class CaptionPredictor(_TorchPredictor):
         self._ensemble = Ensemble([member.model.decoder for member in self._members])
         self._spell_names = NameSpeller(models[0].description.names)
 
-    def compute(self, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]:
-        decoded = self._decode(pixels, uris)
+    def compute(self, by_backbone: Grids, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]:
+        decoded = self._decode(by_backbone, pixels, uris)
         found, topics = decoded.found, decoded.topics
         tokens = self._members[0].model.vocabulary.tokens
         texts = [list(map(self._text, beams)) for beams in found.tokens.tolist()]
@@ -195,14 +209,14 @@ class CaptionPredictor(_TorchPredictor):
     @torch.inference_mode()
     def trace(self, pixels: NDArray[np.uint8], uri: str) -> Trace:
         """Of one image. In an ensemble, the weights are the first model's."""
-        found, _, topics, encoded = self._decode(pixels, [uri])
+        found, _, topics, encoded = self._decode(self.encode(pixels), pixels, [uri])
         best, tokens = found.tokens[:, 0], self._members[0].model.vocabulary.tokens
         weights = {kind: values[0].numpy() for kind, values in replay(self._ensemble, encoded, best).items()}
         words = [tokens[word] for word in best[0].tolist() if word > UNKNOWN]
         return Trace(self._text(best[0].tolist()), words, [tokens[topic] for topic in topics[0][0].tolist()], weights)
 
-    def _decode(self, pixels: NDArray[np.uint8], uris: Sequence[str]) -> _Decoded:
-        by_backbone = {key: encode(pixels).to(self._dtype) for key, encode in self._encoders.items()}
+    def _decode(self, by_backbone: Grids, pixels: NDArray[np.uint8], uris: Sequence[str]) -> _Decoded:
+        by_backbone = {key: grids.to(self._dtype) for key, grids in by_backbone.items()}
         grids = [by_backbone[member.grids_from] for member in self._members]
         topics = [self._topics(member, by_backbone, uris) for member in self._members]
         encoded = tuple(
@@ -220,7 +234,7 @@ class CaptionPredictor(_TorchPredictor):
         text = self._spell_names(self._members[0].model.vocabulary.text(tokens))
         return sentence_case(text) if self._decoding.sentence_case else text
 
-    def _topics(self, member: _Member, grids: dict[str, Tensor], uris: Sequence[str]) -> Tensor:
+    def _topics(self, member: _Member, grids: Grids, uris: Sequence[str]) -> Tensor:
         if not member.model.description.settings.sees_topics:
             return torch.full((len(grids[member.grids_from]), 1), UNKNOWN, device=self._device)
         if self._given is None:

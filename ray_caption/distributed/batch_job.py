@@ -13,7 +13,7 @@ import ray
 import ray.data
 
 from ray_caption.batch.plan import Plan
-from ray_caption.batch.predictor import MODEL_SECONDS, ActorNeeds, DeviceConfig, ImageWork
+from ray_caption.batch.predictor import GPU_BATCH, MODEL_SECONDS, ActorNeeds, DeviceConfig, ImageWork
 from ray_caption.batch.staging import Staging
 from ray_caption.config.settings import BatchSettings
 from ray_caption.distributed import compat
@@ -29,7 +29,9 @@ from ray_caption.distributed.sizing import Pool, size_inference
 from ray_caption.distributed.task_items import pack, redeem, tickets_for, unpack
 from ray_caption.progress import counted, log
 
-_BLOCK_BYTES = {"cpu": 10 * 2**20, "cuda": 40 * 2**20}
+_BLOCK_BYTES = {"cpu": 10 * 2**20, "cuda": 150 * 2**20}
+"""Each block costs the driver the same, and a GPU overlaps the batches within one. So a GPU's blocks are large."""
+_BLOCKS_AHEAD = {"cpu": 16, "cuda": 4}
 _MAX_BLOCK_ROWS = 1024
 _JPEG_RATIO = 16
 _MAX_TASK_ROWS = 4096
@@ -116,8 +118,7 @@ def _dataset(work: ImageWork, plan: Plan, pool: Pool, demand: LoaderDemand) -> I
     log.info("%s %s on %s", work.verb, counted(images, "image"), pool.describe(device_config.precision))
 
     image_bytes = options.size**2 * 3 // (_JPEG_RATIO if options.jpeg_quality else 1)
-    fitted = work.batch_size(pool.device) or min(_BLOCK_BYTES[pool.device] // image_bytes, _MAX_BLOCK_ROWS)
-    block_rows = settings.batch_size or max(1, min(fitted, math.ceil(images / pool.workers)))
+    block_rows = _rows_per_block(work, pool, images, image_bytes)
     task_rows = block_rows * max(1, min(_MAX_TASK_ROWS, images // (4 * pool.feeders)) // block_rows)
 
     loader = work.loader(block_rows, pool.feeders)
@@ -155,6 +156,15 @@ def _dataset(work: ImageWork, plan: Plan, pool: Pool, demand: LoaderDemand) -> I
             results = _stage(results, work.staging, pool, max(block_rows, _rows_per_part(images, pool, settings)))
         compat.replace_scaling_requests(results, lambda: [{"CPU": 1}] * demand.cpus())
         yield results
+
+
+def _rows_per_block(work: ImageWork, pool: Pool, images: int, image_bytes: int) -> int:
+    if work.settings.batch_size:
+        return work.settings.batch_size
+    fitted = min(_BLOCK_BYTES[pool.device] // image_bytes, _MAX_BLOCK_ROWS)
+    if pool.gpus_each:  # One loader makes a whole block, so a small job needs smaller ones to use them all.
+        fitted = min(fitted, GPU_BATCH * max(1, images // (4 * pool.feeders * GPU_BATCH)))
+    return max(1, min(work.batch_size(pool.device) or fitted, math.ceil(images / pool.workers)))
 
 
 def _rows_per_part(images: int, pool: Pool, settings: BatchSettings) -> int:
@@ -208,5 +218,5 @@ def _configure(context: ray.data.DataContext, pool: Pool, block_bytes: int) -> N
     context.raise_original_map_exception = True  # Ray's wrapper loses a worker's own error on its way to the driver.
     context.max_consecutive_actor_init_deaths = 10 * pool.workers  # Spot machines also go during start-up.
     # Left alone, fast loaders would fill the whole object store ahead of the actors.
-    ahead = max(16 * (pool.workers + pool.feeders) * block_bytes, 256 * 2**20)
+    ahead = max(_BLOCKS_AHEAD[pool.device] * (pool.workers + pool.feeders) * block_bytes, 256 * 2**20)
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead)

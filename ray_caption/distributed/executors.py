@@ -11,6 +11,7 @@ import pyarrow as pa
 from ray_caption.batch import local
 from ray_caption.batch.plan import Plan
 from ray_caption.batch.predictor import ImageWork
+from ray_caption.distributed import small_jobs
 from ray_caption.distributed.scope import names_a_cluster
 from ray_caption.distributed.sizing import Pool
 from ray_caption.storage import files
@@ -56,7 +57,7 @@ class Executor(Protocol):
 
 
 class RayExecutor(Executor):
-    """On the cluster in RAY_ADDRESS, else on a private Ray. It connects when there first is work."""
+    """On the cluster in RAY_ADDRESS, else on a private Ray. It connects when there first is enough work."""
 
     def device(self) -> str:
         from ray_caption.distributed.cluster import reach
@@ -70,6 +71,9 @@ class RayExecutor(Executor):
             check_shared(read, written)
 
     def process_images(self, work: ImageWork, plan: Plan) -> Generator[pa.Table, None, None]:
+        # A dry run has no folder. Its sample is small, but it must time the workers of the whole job.
+        if work.folder and small_jobs.is_small(work, plan.count_pending()):
+            return small_jobs.process_images(work, plan)
         from ray_caption.distributed.batch_job import process_images
 
         return process_images(work, plan)

@@ -71,6 +71,18 @@ def load_pixels(
     return _stacked(block["_image"].filter(block["error"].is_null()).to_pylist(), options.size), errors
 
 
+def images_of(block: pa.Table, rows: NDArray[np.intp], options: DecodeOptions) -> Images:
+    """Those of some rows, in order. The pixels of a whole block are not copied, and cannot be written to."""
+    column = block["_image"]
+    if options.jpeg_quality or len(rows) < len(block) or column.num_chunks > 1:
+        return as_batch([column[row].as_buffer() for row in rows], options)
+    squares = column.chunk(0)
+    _, data = squares.buffers()
+    width = squares.type.byte_width
+    pixels = np.frombuffer(data, np.uint8, count=len(squares) * width, offset=squares.offset * width)
+    return pixels.reshape(-1, options.size, options.size, 3)
+
+
 def as_batch(images: Sequence[bytes | pa.Buffer], options: DecodeOptions) -> Images:
     return list(map(bytes, images)) if options.jpeg_quality else _stacked(images, options.size)
 

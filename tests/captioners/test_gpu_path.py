@@ -1,8 +1,11 @@
 """The GPU path, as far as it can be tested without one. `tests/gpu` has the rest."""
 
+import contextlib
+import functools
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -15,6 +18,7 @@ from ray_caption import RayCaptionError
 from ray_caption.artifacts.backbone_files import fetch_backbone
 from ray_caption.artifacts.model_folder import load_model
 from ray_caption.batch.predictor import DeviceConfig
+from ray_caption.captioners.overlap import one_ahead
 from ray_caption.captioners.predictors import CaptionPredictor
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.models.backbone import Backbone
@@ -69,11 +73,11 @@ def test_the_batch_halves_until_it_fits(tiny_model, tiny_backbone, caplog):
     pixels = np.stack([draw_scene(number, 32)[0] for number in range(22)])
     expected, compute, tried, room = columns(pixels)["caption"], columns.compute, [], 6
 
-    def cramped(pixels, uris):
+    def cramped(grids, pixels, uris):
         tried.append(len(pixels))
         if len(pixels) > room:
             raise torch.OutOfMemoryError
-        return compute(pixels, uris)
+        return compute(grids, pixels, uris)
 
     columns.compute = cramped
     assert columns(pixels)["caption"] == expected
@@ -83,6 +87,17 @@ def test_the_batch_halves_until_it_fits(tiny_model, tiny_backbone, caplog):
     room = 0
     with pytest.raises(RayCaptionError, match="no room for even one image"):
         columns(pixels)
+
+
+def test_the_next_batch_is_launched_before_a_result_is_used(monkeypatch):
+    order = []
+    monkeypatch.setattr(torch.cuda, "stream", lambda stream: contextlib.nullcontext())
+    stream = SimpleNamespace(
+        record_event=lambda: SimpleNamespace(wait=functools.partial(order.append, f"wait for {order[-1]}"))
+    )
+    for result in one_ahead(lambda batch: order.append(batch) or batch.upper(), "abc", stream):
+        order.append(result)
+    assert order == ["a", "b", "wait for a", "A", "c", "wait for b", "B", "wait for c", "C"]
 
 
 @pytest.mark.ray

@@ -43,7 +43,8 @@ def test_version():
     assert re.fullmatch(r"ray-caption \d+\.\d+\.\d+\n", invoke("--version").stdout)
 
 
-def test_check_passes_only_a_finished_and_complete_output(caption, executor, photos, tmp_path):
+def test_check_passes_only_a_finished_and_complete_output(caption, executor, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("ray_caption.progress._BURST_SECONDS", 0)  # So that two blocks give a rate
     out, seen = tmp_path / "out", []
 
     def checked():
@@ -61,9 +62,8 @@ def test_check_passes_only_a_finished_and_complete_output(caption, executor, pho
     with pytest.raises(KeyboardInterrupt):
         caption(photos, out, batch_size=2, commit_seconds=0)
     assert checked() == (1, "It was interrupted.")
-    assert (seen[0]["state"], seen[0]["last_run"]["ended_at"]) == ("running", None) and seen[0][
-        "seconds_left"
-    ] is not None
+    assert (seen[0]["state"], seen[0]["last_run"]["ended_at"]) == ("running", None)
+    assert seen[0]["seconds_left"] is not None
 
     executor.tamper, before = lambda blocks: blocks, datetime.now(UTC).replace(microsecond=0)
     run = caption(photos, out)

@@ -50,7 +50,7 @@ def test_the_private_ray_stays_on_loopback_and_out_of_the_users_home(tmp_path, t
             "--model",
             tiny_model,
         ],
-        env=bare | {"RAY_ADDRESS": "", "HOME": str(home), "PYTHONPATH": str(tmp_path), "WATCH_LOG": str(log)},
+        env=bare | {"RAY_ADDRESS": "local", "HOME": str(home), "PYTHONPATH": str(tmp_path), "WATCH_LOG": str(log)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -23,7 +23,7 @@ from ray_caption.artifacts.training_run import TrainingRun
 from ray_caption.storage import files
 from tests.support.running import is_loopback, listening, running, wait_for
 from tests.support.s3_server import SECRET, free_port
-from tests.support.scenes import write_dataset
+from tests.support.scenes import write_dataset, write_photos
 from tests.support.tiny import SIZES
 
 SMALL_JOB = "caption: {input: s3://none/photos, output: s3://none/out}"
@@ -80,6 +80,17 @@ def test_a_job_is_sent_off_and_stopped(address, job, cli):
     cli("jobs", "logs", job_id, "--follow", "--address", address)
     assert [job_id, "stopped"] == cli("jobs", "list", "--address", address).stdout.splitlines()[-1].split()[:2]
     assert "has no job nothing" in cli("jobs", "stop", "nothing", "--address", address).stderr
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_check_tries_the_workers_and_runs_no_job(address, tiny_model, tmp_path, cli):
+    write_photos(tmp_path / "photos", range(2))
+    caption = {"input": str(tmp_path / "photos"), "output": str(tmp_path / "out"), "model": str(tiny_model)}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump({"caption": caption}))
+    done = cli("submit", tmp_path / "job.yaml", "--address", address, "--check")
+    assert done.returncode == 0 and "A node with 1 CPU: No problem was found." in done.stdout, done
+    assert not list((tmp_path / "out").iterdir())
 
 
 @pytest.mark.ray

@@ -67,3 +67,11 @@ def test_mixed_precision_learns_as_float32_does(device, dtype):
     mixed, exact = losses(dtype), losses(torch.float32)
     assert mixed != exact and mixed[0] == pytest.approx(exact[0], rel=0.01)
     assert mixed[-1] == pytest.approx(exact[-1], rel=0.15) and mixed[-1] < 0.7 * mixed[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", on_gpu()])
+def test_batches_in_flight_together_keep_their_own_captions(tiny_backbone, trained_model, device):
+    parts = [fetch_backbone(str(tiny_backbone))], [load_model(str(trained_model))], DecodingSettings()
+    predictor = CaptionPredictor(DeviceConfig(device, "float32", batch_size=8), *parts)
+    one_by_one = [text for start in range(0, 40, 8) for text in predictor(PIXELS[start : start + 8])["caption"]]
+    assert list(predictor(PIXELS)["caption"]) == one_by_one and len(set(one_by_one)) > 3
