@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 SAMPLES := astronaut.png camera.png chelsea.png coffee.png motorcycle_left.png rocket.jpg
 
-.PHONY: demo test test-slow lint backbone
+.PHONY: demo test test-slow gpu-check lint backbone
 
 # Captions the photos that come with scikit-image, or those in PHOTOS=dir.
 demo: $(INSTALLED)
@@ -23,6 +23,10 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	-@$(MAKE) --no-print-directory backbone
 	$(PYTEST) -m slow
+
+# For a bare machine with a GPU, so it installs nothing. It takes .venv if that is there.
+gpu-check:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

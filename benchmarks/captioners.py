@@ -100,7 +100,7 @@ def backbone_alone(folder: str, seconds: float) -> float:
 def _backbone_on_one_core(folder: str, seconds: float) -> float:
     import torch
 
-    from ray_caption.batch.predictor import DeviceConfig
+    from ray_caption.batch.devices import DeviceConfig
     from ray_caption.captioners.grid_encoder import grid_encoder
     from ray_caption.distributed.malloc import keep_freed_memory
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from PIL import Image
 
 from benchmarks.pairs import print_ratio, take_turns
-from ray_caption.images.decoding import DecodeOptions, decode_image
+from ray_caption.images.decoding import decode_image
+from ray_caption.images.formats import DecodeOptions
 
 TILE, ACROSS = (576, 432), 7
 

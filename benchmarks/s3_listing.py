@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from ray_caption.storage import files, s3
 from tests.support.collection import photo, write_tiny_model
 from tests.support.proxy import proxy
@@ -17,6 +19,8 @@ from tests.support.s3_server import S3Server, aws_environment, free_port
 from tests.support.shards import write_tar
 
 PREFIXES, PHOTOS = 100, "s3://bucket/photos"
+WORKERS_NICENESS = 15
+"""Ray's. MinIO lists ahead on a whole core, and at its usual priority it starves the workers as they start."""
 
 
 def upload(folder: Path, keys: int) -> None:
@@ -49,10 +53,16 @@ def main() -> None:
             started = time.monotonic()
             assert sum(1 for _ in walk(PHOTOS, print, None)) == keys
             print(f"{label}: listed in {time.monotonic() - started:.1f} s", flush=True)
-        started = time.monotonic()
-        with running(folder / "log", "caption", PHOTOS, "-o", "s3://bucket/out", "--model", model):
-            wait_for(lambda: reads)
-        print(f"`caption` read its first photo after {reads[0] - started:.1f} s, with the start of Ray")
+        for priority in (0, WORKERS_NICENESS):
+            for thread in psutil.Process(server.pid).threads():
+                os.setpriority(os.PRIO_PROCESS, thread.id, priority)
+            for turn in range(3):
+                reads.clear()
+                started, output = time.monotonic(), f"s3://bucket/out-{priority}-{turn}"
+                with running(folder / "log", "caption", PHOTOS, "-o", output, "--model", model):
+                    wait_for(lambda: reads)
+                print(f"Server at niceness {priority}: the first photo was read after {reads[0] - started:.1f} s")
+                time.sleep(3)  # For the requests of the ended job
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Messages and progress. Silent unless the `ray_caption` logger lets INFO through, as it does in a notebook."""
 
+import functools
 import logging
 import math
 import sys
@@ -8,16 +9,15 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-
-from rich.console import Console
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
+from typing import TYPE_CHECKING
 
 from ray_caption import notebook
 
+if TYPE_CHECKING:  # A worker logs, but draws nothing, so rich is imported only for drawing.
+    from rich.console import Console
+    from rich.table import Table
+
 log = logging.getLogger("ray_caption")
-console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_REDRAWS = 15, 0.5
 _BURST_SECONDS = 2
@@ -25,6 +25,13 @@ _BURST_SECONDS = 2
 if notebook.in_notebook() and log.level == logging.NOTSET and not log.hasHandlers():
     log.addHandler(logging.StreamHandler(sys.stdout))  # A notebook paints standard error red.
     log.setLevel(logging.INFO)
+
+
+@functools.cache
+def console() -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 def counted(number: int, noun: str) -> str:
@@ -76,7 +83,10 @@ class Meter:
                 parts.append(f"{timedelta(seconds=round((self.total - self.done) / rate))} left")
         return ", ".join([*parts, self.note] if self.note else parts)
 
-    def __rich__(self) -> Table:
+    def __rich__(self) -> "Table":
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+
         line = Table.grid(padding=(0, 1))
         line.add_row(self.label, ProgressBar(self.total, self.done, width=24), self.describe())
         return line
@@ -91,8 +101,10 @@ def meter(label: str, total: int | None, unit: str = "images") -> Iterator[Meter
     elif notebook.in_notebook():
         with _notebook_bar(shown):
             yield shown
-    elif console.is_terminal:
-        with Live(shown, console=console, transient=True, redirect_stdout=False):
+    elif console().is_terminal:
+        from rich.live import Live
+
+        with Live(shown, console=console(), transient=True, redirect_stdout=False):
             yield shown
     else:
         with _every(_SECONDS_BETWEEN_LINES, lambda: log.info("%s %s", shown.label, shown.describe())):

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from ray_caption.artifacts import transformers_format
 from ray_caption.errors import InputError
-from ray_caption.images.decoding import DecodeOptions
+from ray_caption.images.formats import DecodeOptions
 from ray_caption.progress import log
 from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint

@@ -25,7 +25,7 @@ ProcessImages = Callable[[Plan], Generator[pa.Table, None, None]]
 """Yields result rows for a plan's pending items. Raises TemporaryError when it is worth calling again."""
 
 _FRUITLESS_PASSES = 3
-_HEAD_START_IMAGES, _HEAD_START_SECONDS = 10_000, 5
+_HEAD_START_IMAGES, _HEAD_START_SECONDS = 10_000, 2
 """Work starts early only when the listing has passed both."""
 
 
@@ -80,8 +80,10 @@ def run_job(
 
     def results_while_listing() -> Generator[pa.Table, None, None]:
         while not plan.spool.is_whole:
-            plan.spool.list_ahead()
-            yield from results_until_done(plan, execute)
+            with closing(results_until_done(plan, execute)) as results:
+                for block in results:
+                    plan.spool.list_ahead()  # No sooner, as workers that start beside the driver need its cores.
+                    yield block
             commit()  # The wait for the next stretch may be long.
             plan.grow()
             _note_stretch(run, plan, listing)

@@ -1,9 +1,8 @@
 """What the batch job needs from a model. The job knows nothing else about it."""
 
 import functools
-import platform
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -11,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ray_caption.batch.devices import ActorNeeds, DeviceConfig
 from ray_caption.batch.staging import Staging
 from ray_caption.config.settings import BatchSettings, UrlSettings
-from ray_caption.errors import InputError
-from ray_caption.images.decoding import DecodeOptions, ImageFormat
+from ray_caption.images.formats import DecodeOptions, ImageFormat
 from ray_caption.images.loading import images_of, load_blocks
 
 Predictor = Callable[[Any, Sequence[str]], Mapping[str, pa.Array]]
@@ -22,49 +21,10 @@ Predictor = Callable[[Any, Sequence[str]], Mapping[str, pa.Array]]
 
 To fail single images, it adds the columns `error` and `error_kind`.
 """
-GPU_BATCH = 256
-"""Images that a model of ours takes at once on a GPU."""
 INPUT_TOKENS, OUTPUT_TOKENS = "_input_tokens", "_output_tokens"
 """Columns that a predictor may add. They are summed for the run, and not stored."""
 MODEL_SECONDS, PRECISION = "_model_seconds", "_precision"
 """Columns of every result block: the model's time per image, and the precision that it ran in."""
-
-
-@dataclass(frozen=True)
-class ActorNeeds:
-    """What one actor of a model takes."""
-
-    uses_gpu: bool = True
-    """Whether it takes a GPU, on a cluster that has any."""
-    cores: int = 1
-    """This and `memory` give the default number of actors on CPUs."""
-    memory: float = 1.25 * 2**30
-    cpu_batch: int | None = None
-    """Images at once. Default: as many as fit a block."""
-    gpu_batch: int | None = None
-    max_workers: int | None = None
-    """Set for actors that only wait for a server. Each then takes one core at most."""
-    small_job: int = 0
-    """Up to so many images, the model may run in the driver."""
-
-
-def network_needs(architectures: Iterable[str]) -> ActorNeeds:
-    """Those of a model of ours on these backbones. A transformer is slow, so only small blocks keep progress moving."""
-    return ActorNeeds(cpu_batch=16 if any("vit" in name for name in architectures) else None, small_job=200)
-
-
-@dataclass(frozen=True)
-class DeviceConfig:
-    """How one actor runs its model."""
-
-    device: str
-    precision: str
-    threads: int = 1
-    compile: bool = False
-    workers: int = 1
-    """The actors in its pool."""
-    batch_size: int | None = None
-    """The user's. Without it, a model may cut a block into batches."""
 
 
 class PredictorSpec(Protocol):
@@ -160,19 +120,3 @@ class ImageWork:
         for name, values in columns.items():
             block = block.append_column(self.column_names.get(name, name), values.take(positions))
         return block
-
-
-def choose_precision(asked: str, device: str, calibrated: bool) -> str:
-    if asked == "auto":
-        has_int8 = calibrated and platform.machine().lower() in ("x86_64", "amd64")  # It is measured nowhere else.
-        return "float16" if device == "cuda" else "int8" if has_int8 else "float32"
-    if (asked, device) in (("int8", "cuda"), ("float16", "cpu")):
-        fits, found = ("CPUs", "GPUs") if asked == "int8" else ("GPUs", "only CPUs")
-        raise InputError(f"{asked} is for {fits}, and this cluster has {found}. Leave out `precision`.")
-    return asked
-
-
-def check_precision(asked: str, find_device: Callable[[], str]) -> None:
-    """Refuse a precision that the cluster cannot run. Finding its device starts Ray, so that is done only if needed."""
-    if asked in ("int8", "float16"):
-        choose_precision(asked, find_device(), calibrated=True)

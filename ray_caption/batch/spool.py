@@ -45,6 +45,8 @@ class Spool:
 
     def list_ahead(self) -> None:
         """Go on in a thread, until the next `extend`. It leaves containers alone, as the job has the workers then."""
+        if self._ahead:
+            return
         ahead: Future[tuple[int, bool]] = Future()
 
         def write() -> None:

@@ -5,14 +5,8 @@ from dataclasses import dataclass
 from ray_caption.artifacts.backbone_files import BackboneFiles, Preprocessing, fetch_backbone, fetch_pinned_backbone
 from ray_caption.artifacts.model_folder import StoredModel
 from ray_caption.artifacts.workdir import WorkDir
-from ray_caption.batch.predictor import (
-    ActorNeeds,
-    DeviceConfig,
-    Predictor,
-    PredictorSpec,
-    choose_precision,
-    network_needs,
-)
+from ray_caption.batch.devices import ActorNeeds, DeviceConfig, choose_precision, network_needs
+from ray_caption.batch.predictor import Predictor, PredictorSpec
 from ray_caption.config.settings import DEFAULT_BACKBONE, ExtractSettings
 from ray_caption.errors import InputError
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ray_caption.artifacts.backbone_files import BackboneFiles
-from ray_caption.batch.predictor import DeviceConfig
+from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.openvino_backbone import compile_backbone
 from ray_caption.errors import RayCaptionError
 from ray_caption.models.backbone import Backbone

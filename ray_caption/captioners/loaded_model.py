@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ray_caption.artifacts.model_folder import STARTER_MODEL
-from ray_caption.batch.predictor import DeviceConfig
+from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.caption import Caption
 from ray_caption.captioners.choice import check_settings_apply, choose_models
 from ray_caption.captioners.trained import check_decoding

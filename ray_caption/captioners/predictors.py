@@ -4,7 +4,7 @@ import sys
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +14,10 @@ from torch import Tensor
 
 from ray_caption.artifacts.backbone_files import BackboneFiles
 from ray_caption.artifacts.model_folder import StoredModel
-from ray_caption.batch.predictor import GPU_BATCH, DeviceConfig
+from ray_caption.batch.devices import GPU_BATCH, DeviceConfig
 from ray_caption.captioners.grid_encoder import GridEncoder, grid_encoder
 from ray_caption.captioners.overlap import one_ahead
 from ray_caption.config.settings import DecodingSettings, TopicSettings
-from ray_caption.datasets.topic_files import GivenTopics
 from ray_caption.errors import RayCaptionError
 from ray_caption.models.beam_search import Hypotheses, beam_search
 from ray_caption.models.captioning_model import CaptioningModel, topic_ids
@@ -33,6 +32,9 @@ from ray_caption.storage.tables import ErrorKind, list_column
 from ray_caption.text.names import NameSpeller
 from ray_caption.text.tokens import sentence_case
 from ray_caption.text.vocabulary import UNKNOWN
+
+if TYPE_CHECKING:
+    from ray_caption.datasets.topic_files import GivenTopics
 
 _STORED_TOPICS = TopicSettings().keep
 
@@ -159,7 +161,7 @@ class CaptionPredictor(_TorchPredictor):
         backbones: Sequence[BackboneFiles],
         models: Sequence[StoredModel],
         decoding: DecodingSettings,
-        given: GivenTopics | None = None,
+        given: "GivenTopics | None" = None,
         embeddings: bool = False,
     ) -> None:
         super().__init__(device_config)

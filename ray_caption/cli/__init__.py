@@ -53,6 +53,6 @@ def _flags_of(arguments: list[str]) -> set[str]:
 
 def _fail(error: RayCaptionError) -> NoReturn:
     if log.isEnabledFor(logging.DEBUG):
-        console.print_exception()
+        console().print_exception()
     log.error("%s", error)
     sys.exit(error.exit_status)

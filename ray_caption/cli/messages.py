@@ -22,7 +22,7 @@ class Messages(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        console.print(label + printable(as_typed(record.getMessage(), self._flags)), emoji=False)
+        console().print(label + printable(as_typed(record.getMessage(), self._flags)), emoji=False)
 
 
 def as_our_error(error: RayCaptionError | OSError) -> RayCaptionError:

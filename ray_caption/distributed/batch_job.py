@@ -12,8 +12,9 @@ import pyarrow as pa
 import ray
 import ray.data
 
+from ray_caption.batch.devices import GPU_BATCH, ActorNeeds, DeviceConfig
 from ray_caption.batch.plan import Plan
-from ray_caption.batch.predictor import GPU_BATCH, MODEL_SECONDS, ActorNeeds, DeviceConfig, ImageWork
+from ray_caption.batch.predictor import MODEL_SECONDS, ImageWork
 from ray_caption.batch.staging import Staging
 from ray_caption.config.settings import BatchSettings
 from ray_caption.distributed import compat

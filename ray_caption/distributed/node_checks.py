@@ -13,7 +13,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_caption.artifacts.backbone_files import BackboneFiles, Preprocessing
-from ray_caption.batch.predictor import DeviceConfig
+from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.prompted.base import PromptedCaptioner
 from ray_caption.config.settings import UrlSettings
 from ray_caption.distributed.elastic import ElasticPool

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ray_caption.batch.predictor import ActorNeeds
+from ray_caption.batch.devices import ActorNeeds
 from ray_caption.config.settings import ClusterSettings, TuneSettings
 from ray_caption.errors import InputError, TemporaryError
 from ray_caption.progress import counted

@@ -3,12 +3,12 @@
 import io
 import warnings
 from contextlib import suppress
-from typing import NamedTuple, Protocol
 
 import pillow_heif
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from ray_caption.images.colours import to_eight_bits, to_srgb_on_white
+from ray_caption.images.formats import BoundedJpeg, DecodeOptions
 from ray_caption.images.repairs import repaired, without_zero_tail
 
 pillow_heif.register_heif_opener()
@@ -17,29 +17,6 @@ pillow_heif.register_heif_opener()
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM")
 _TAG = ExifTags.Base
 _SEPARATE_PLANES, _FLOATS = 2, 3
-
-
-class DecodeOptions(NamedTuple):
-    size: int
-    interpolation: str
-    max_pixels: int
-    jpeg_quality: int | None = None
-    """If set, make a JPEG in the photo's own shape, with `size` as its longest side, in place of a square of pixels."""
-
-
-class ImageFormat(Protocol):
-    """How a model wants its images."""
-
-    def decode_options(self, max_pixels: int) -> DecodeOptions: ...
-
-
-class BoundedJpeg(NamedTuple):
-    """The ImageFormat of a JPEG in the photo's own shape. It has none of the photo's metadata, such as its place."""
-
-    longest_side: int
-
-    def decode_options(self, max_pixels: int) -> DecodeOptions:
-        return DecodeOptions(self.longest_side, "lanczos", max_pixels, jpeg_quality=95)
 
 
 class TooManyPixelsError(ValueError):

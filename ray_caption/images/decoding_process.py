@@ -14,7 +14,8 @@ from multiprocessing.connection import Connection
 from PIL import Image, PngImagePlugin
 
 from ray_caption.errors import RayCaptionError
-from ray_caption.images.decoding import DecodeOptions, TooManyPixelsError, decode_image
+from ray_caption.images.decoding import TooManyPixelsError, decode_image
+from ray_caption.images.formats import DecodeOptions
 
 # The first byte of each reply.
 _PIXELS, _TOO_LARGE, _NO_MEMORY, _CORRUPT = b"P", b"L", b"M", b"C"

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from ray_caption.config.settings import BatchSettings, UrlSettings
 from ray_caption.errors import DamagedFileError, TemporaryError
-from ray_caption.images.decoding import DecodeOptions, ImageFormat, TooManyPixelsError
+from ray_caption.images.decoding import TooManyPixelsError
 from ray_caption.images.decoding_process import DecodingCrashedError, DecodingProcess, decoding_process
 from ray_caption.images.downloads import HostError, PrivateAddressError
+from ray_caption.images.formats import DecodeOptions, ImageFormat
 from ray_caption.images.reading import PLANNED, as_items, read_items
 from ray_caption.images.uris import MEMBER_SCHEMES
 from ray_caption.storage.filesystem import FileTooLargeError, NoCredentialsError

@@ -23,7 +23,9 @@ class Rows(NamedTuple):
 
     def over_time(self, sizes: Sequence[int]) -> "Rows":
         """The rows of all the steps of a packed sequence, whose step t has the first `sizes[t]` captions."""
-        slots = torch.cat([self.slots[:size] * len(sizes) + time for time, size in enumerate(sizes)])
+        # One table for all the steps, or a GPU would launch two kernels for each.
+        table = self.slots * len(sizes) + torch.arange(len(sizes), device=self.slots.device)[:, None]
+        slots = torch.cat([table[time, :size] for time, size in enumerate(sizes)])
         return Rows(slots, self.width * len(sizes))
 
     @property

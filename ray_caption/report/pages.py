@@ -10,8 +10,8 @@ import jinja2
 from PIL import Image
 
 from ray_caption.config.settings import BatchSettings
-from ray_caption.images.decoding import DecodeOptions
 from ray_caption.images.decoding_process import decoding_process
+from ray_caption.images.formats import DecodeOptions
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__ or ""),

@@ -6,11 +6,11 @@ from typing import Unpack
 
 from ray_caption.artifacts import caption_output
 from ray_caption.artifacts.batch_run import BatchRun
+from ray_caption.batch.devices import check_precision
 from ray_caption.batch.fallback import run_fallback
 from ray_caption.batch.indexes import index_containers
 from ray_caption.batch.job import list_images, run_job
 from ray_caption.batch.moves import check_for_move, move_rows
-from ray_caption.batch.predictor import check_precision
 from ray_caption.captioners.output_update import OutputUpdate
 from ray_caption.config.keywords import CaptionKeywords
 from ray_caption.config.parsing import lists_settings, parse

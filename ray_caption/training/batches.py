@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 from ray_caption.models.attention import Rows
-from ray_caption.models.devices import widen
+from ray_caption.models.devices import to_device, widen
 from ray_caption.text.tokens import tokenize
 from ray_caption.text.vocabulary import END, START, Vocabulary
 
@@ -41,7 +41,7 @@ def make_batch(
     captions_by_image: Sequence[Sequence[list[int]]],
     weights: Sequence[Sequence[float]] = (),
 ) -> Batch:
-    """`weights`, if given, has one for each caption."""
+    """`weights`, if given, has one for each caption. Nothing here waits for the device."""
     width = max(map(len, captions_by_image))
     placed = [
         (image * width + place, caption)
@@ -51,13 +51,17 @@ def make_batch(
     placed.sort(key=lambda entry: -len(entry[1]))
     words = pack_sequence([torch.tensor(caption[:-1]) for _, caption in placed])
     targets = pack_sequence([torch.tensor(caption[1:]) for _, caption in placed]).data
-    rows = Rows(torch.tensor([slot for slot, _ in placed], device=grids.device), width)
+    slots = torch.tensor([slot for slot, _ in placed])
+
+    def send(values: Tensor) -> Tensor:
+        return to_device(values.numpy(), grids.device) if values.device != grids.device else values
+
     by_word = None
     if weights:
         by_caption = torch.tensor([weights[slot // width][slot % width] for slot, _ in placed], dtype=torch.float32)
-        by_word = torch.cat([by_caption[:size] for size in words.batch_sizes.tolist()]).to(grids.device)
-    words = words._replace(data=words.data.to(grids.device))
-    return Batch(grids, topics.to(grids.device), words, rows, targets.to(grids.device), by_word)
+        by_word = send(torch.cat([by_caption[:size] for size in words.batch_sizes.tolist()]))
+    words = words._replace(data=send(words.data))
+    return Batch(grids, send(topics), words, Rows(send(slots), width), send(targets), by_word)
 
 
 def summed_loss(decoder: nn.Module, batch: Batch, label_smoothing: float) -> Tensor:

@@ -83,13 +83,13 @@ def train_model(task: TrainingTask, reader: WindowReader, device: torch.device, 
         return itertools.islice(stream, sum(map(len, part)))
 
     if validates_start:
-        run.cider_at_start, _ = validate(trainer.networks, task, batches_of(validation))
+        run.cider_at_start, _ = validate(trainer.networks, task, batches_of(validation), trainer.validation_dtype)
     for plan in plans:
         if run.finished:
             break
         timed_reader.seconds = 0
         trainer.train_epoch(batches_of(plan), steps_per_epoch)
-        cider, validated = validate(trainer.networks, task, batches_of(validation))
+        cider, validated = validate(trainer.networks, task, batches_of(validation), trainer.validation_dtype)
         trainer.end_epoch(cider, validated, timed_reader.seconds)
         # Rank 0 decides, so that all ranks stop after the same epoch.
         pause_requested = rank == 0 and files.stat(files.join(task.folder, PAUSE_FILE)) is not None
@@ -107,6 +107,8 @@ class Trainer:
         self._phase = PHASES[task.run.phase]
         settings = task.run.train
         dtype = collectives.common_float_type(float_type(settings.precision, device))
+        # A CPU compiles a bfloat16 kernel for each new shape, and a search's batch keeps shrinking.
+        self.validation_dtype = dtype if device.type == "cuda" else torch.float32
         torch.manual_seed(settings.seed)
         self.networks = build_networks(task, device)
         optimizer = make_optimizer(self.networks.trained, settings)

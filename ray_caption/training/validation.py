@@ -9,6 +9,7 @@ from ray_caption.artifacts.model_folder import StoredModel
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.metrics.scores import cider
 from ray_caption.models.backbone import Backbone
+from ray_caption.models.devices import autocast
 from ray_caption.training import collectives
 from ray_caption.training.networks import Networks
 from ray_caption.training.stores import Indices, InputStore, PixelStore
@@ -20,7 +21,7 @@ VALIDATION_BATCH = 50
 
 @torch.inference_mode()
 def validate(
-    networks: Networks, task: TrainingTask, batches: Iterable[tuple[Indices, Tensor]]
+    networks: Networks, task: TrainingTask, batches: Iterable[tuple[Indices, Tensor]], dtype: torch.dtype
 ) -> tuple[float | None, int]:
     """CIDEr over every worker's share of the validation images, and their number."""
     networks.trained.eval()
@@ -28,7 +29,8 @@ def validate(
     own_share: dict[int, str] = {}
     for images, inputs in batches:
         topics = torch.tensor(task.topics[images], device=inputs.device)
-        found = model.caption(networks.grids(inputs), DecodingSettings(), topics)
+        with autocast(inputs.device, dtype):
+            found = model.caption(networks.grids(inputs), DecodingSettings(), topics)
         texts = map(model.vocabulary.text, found.tokens[:, 0].tolist())
         own_share.update(zip(images.tolist(), texts, strict=True))
     written = {image: text for share in collectives.all_gather(own_share) for image, text in share.items()}

@@ -12,7 +12,7 @@ import torch
 from ray_caption import InputError
 from ray_caption.artifacts.backbone_files import fetch_backbone
 from ray_caption.artifacts.model_folder import bundled_models, load_model
-from ray_caption.batch.predictor import DeviceConfig, choose_precision
+from ray_caption.batch.devices import DeviceConfig, choose_precision
 from ray_caption.captioners import openvino_backbone
 from ray_caption.captioners.grid_encoder import grid_encoder, torch_encoder
 from ray_caption.captioners.int8 import calibrate

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from ray_caption import RayCaptionError
 from ray_caption.artifacts.backbone_files import fetch_backbone
 from ray_caption.artifacts.model_folder import load_model
-from ray_caption.batch.predictor import DeviceConfig
+from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.overlap import one_ahead
 from ray_caption.captioners.predictors import CaptionPredictor
 from ray_caption.config.settings import DecodingSettings

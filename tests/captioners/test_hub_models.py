@@ -9,7 +9,7 @@ from PIL import Image
 
 import ray_caption
 from ray_caption import InputError
-from ray_caption.batch.predictor import DeviceConfig
+from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.prompted import load_prompted
 from ray_caption.config.settings import PromptSettings
 from ray_caption.text.prompts import plain_sentence

@@ -6,14 +6,19 @@ import torch
 
 from ray_caption.artifacts.backbone_files import fetch_backbone
 from ray_caption.artifacts.model_folder import load_model
-from ray_caption.batch.predictor import DeviceConfig
+from ray_caption.artifacts.workdir import WorkDir
+from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.grid_encoder import grid_encoder, torch_encoder
 from ray_caption.captioners.predictors import CaptionPredictor
 from ray_caption.config.settings import DecodingSettings, ModelSettings, TrainSettings
+from ray_caption.models.captioning_model import CaptioningModel
 from ray_caption.models.compat import cpu_has_bfloat16
 from ray_caption.models.simnet import SimNet
 from ray_caption.training.batches import make_batch
+from ray_caption.training.networks import Networks
 from ray_caption.training.step import TrainStep
+from ray_caption.training.task_builder import make_task
+from ray_caption.training.validation import validate
 from tests.support.scenes import draw_scene
 from tests.support.tiny import SIZES
 
@@ -75,3 +80,17 @@ def test_batches_in_flight_together_keep_their_own_captions(tiny_backbone, train
     predictor = CaptionPredictor(DeviceConfig(device, "float32", batch_size=8), *parts)
     one_by_one = [text for start in range(0, 40, 8) for text in predictor(PIXELS[start : start + 8])["caption"]]
     assert list(predictor(PIXELS)["caption"]) == one_by_one and len(set(one_by_one)) > 3
+
+
+@pytest.mark.parametrize(("device", "dtype"), [("cpu", torch.bfloat16), on_gpu(torch.bfloat16), on_gpu(torch.float16)])
+def test_validation_in_mixed_precision_scores_as_float32_does(trained_work, trained_model, device, dtype):
+    task, _ = make_task(WorkDir.open(trained_work), ModelSettings(**SIZES), TrainSettings())
+    model = CaptioningModel.from_stored(load_model(str(trained_model))).to(device)
+    grids = torch.tensor(task.store.select(task.validation).read(), device=device).float()
+    types = set()
+    model.decoder.output.register_forward_hook(lambda layer, inputs, logits: types.add(logits.dtype))
+    mixed, exact = (
+        validate(Networks(model, model.decoder, None), task, [(task.validation, grids)], each)[0]
+        for each in (dtype, torch.float32)
+    )
+    assert types == {dtype, torch.float32} and mixed == pytest.approx(exact, rel=0.05)

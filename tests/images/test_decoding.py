@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ray_caption.images.decoding import DecodeOptions, TooManyPixelsError, decode_image
+from ray_caption.images.decoding import TooManyPixelsError, decode_image
+from ray_caption.images.formats import DecodeOptions
 from tests.support.scenes import encode
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)

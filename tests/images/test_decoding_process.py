@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from PIL import Image, PngImagePlugin
 
-from ray_caption.images.decoding import DecodeOptions
 from ray_caption.images.decoding_process import DecodingProcess
+from ray_caption.images.formats import DecodeOptions
 from tests.support.scenes import encode
 
 RED, BLUE = bytes([255, 0, 0]), bytes([0, 0, 255])

@@ -10,7 +10,8 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 import ray_caption
 from ray_caption import InputError
-from ray_caption.images.decoding import DecodeOptions, decode_image
+from ray_caption.images.decoding import decode_image
+from ray_caption.images.formats import DecodeOptions
 from tests.support.scenes import draw_scene, encode
 
 SCENE = draw_scene(0, 96)[0]

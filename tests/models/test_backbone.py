@@ -9,7 +9,7 @@ import torch
 import ray_caption
 from ray_caption import InputError
 from ray_caption.artifacts.backbone_files import fetch_backbone
-from ray_caption.batch.predictor import DeviceConfig
+from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.grid_encoder import grid_encoder
 from ray_caption.captioners.int8 import SAFE_WEIGHT, calibrate, linear_layers_as_convolutions, quantise
 from ray_caption.captioners.openvino_backbone import compile_backbone

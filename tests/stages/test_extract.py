@@ -6,7 +6,7 @@ import torch
 from ray_caption import InputError, prepare, status
 from ray_caption.artifacts.backbone_files import fetch_backbone
 from ray_caption.artifacts.model_folder import load_model
-from ray_caption.batch.predictor import DeviceConfig
+from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.grid_encoder import grid_encoder
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.images.loading import load_pixels

@@ -57,9 +57,9 @@ def test_listing_and_work_go_on_side_by_side(caption, executor, photos, out, mon
         assert has_worked.wait(30)
 
     def wait_for_listing(blocks):
-        assert listing_waits.wait(30)
         seen.append(ray_caption.status(out)["last_run"])
         yield from blocks
+        assert listing_waits.wait(30)
         has_worked.set()
 
     after_ten_files(monkeypatch, wait_for_work)

@@ -51,6 +51,10 @@ class S3Server:
         self.kill()
         raise RuntimeError("the S3 server did not start")
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def _answers(self):
         path = "minio/health/cluster" if HAS_MINIO else ""
         try:

@@ -2,7 +2,7 @@
 
 Its caption and its grid tell which pixels they came from. Variables of the driver's environment steer it:
 
-    STUB_HOLD     While this file exists, each block takes a second.
+    STUB_HOLD     While this file exists, each block takes a second, or STUB_SECONDS.
     STUB_CHANNELS The width of a grid of 49 cells. Default: 1.
     STUB_DIES     The actor's process ends while it builds the model.
 """
@@ -29,6 +29,7 @@ class Stub(PredictorSpec):
     hold: str
     channels: int
     dies: bool
+    seconds: float
 
     @property
     def inputs(self):
@@ -43,7 +44,7 @@ class Stub(PredictorSpec):
         return self.predict
 
     def predict(self, pixels, uris):
-        time.sleep(os.path.exists(self.hold))
+        time.sleep(self.seconds if os.path.exists(self.hold) else 0)
         checksums = [zlib.crc32(image.tobytes()) for image in pixels]
         if not self.writes_grids:
             return {"caption": pa.array(map(str, checksums)), "confidence": pa.nulls(len(pixels), pa.float32())}
@@ -61,9 +62,10 @@ def use_stub():
     from ray_caption.distributed.executors import RayExecutor
 
     process_images = RayExecutor.process_images
-    options = os.environ.get("STUB_HOLD", ""), int(os.environ.get("STUB_CHANNELS", 1)), "STUB_DIES" in os.environ
 
     def with_stub(executor, work, plan):
+        hold, channels = os.environ.get("STUB_HOLD", ""), int(os.environ.get("STUB_CHANNELS", 1))
+        options = hold, channels, "STUB_DIES" in os.environ, float(os.environ.get("STUB_SECONDS", 1))
         return process_images(executor, replace(work, model=Stub(work.model, bool(work.staging), *options)), plan)
 
     RayExecutor.process_images = with_stub

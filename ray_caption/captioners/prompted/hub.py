@@ -5,7 +5,7 @@ import importlib.util
 from pathlib import Path
 
 from ray_caption.artifacts.backbone_files import is_hub_name
-from ray_caption.batch.predictor import ActorNeeds, DeviceConfig
+from ray_caption.batch.devices import ActorNeeds, DeviceConfig
 from ray_caption.captioners.prompted.base import Answerer, PromptedCaptioner
 from ray_caption.errors import InputError
 from ray_caption.storage import files

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from ray_caption.batch.predictor import ActorNeeds, DeviceConfig
+from ray_caption.batch.devices import ActorNeeds, DeviceConfig
 from ray_caption.captioners.prompted.base import Answerer, PromptedCaptioner
 from ray_caption.errors import InputError
 
