@@ -1,11 +1,12 @@
 """`caption` in steady state, beside Ray's own recipe, a DataLoader loop, and the tuned backbone alone.
 
-python -m benchmarks.captioning PHOTOS
+python -m benchmarks.captioning PHOTOS [--model siglip --images 64]
 """
 
 import argparse
 import functools
 import itertools
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -30,10 +31,13 @@ def run(name: str, *arguments: object) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of full-size JPEGs, which are repeated as needed")
+    parser.add_argument("--model", default="resnet50")
     parser.add_argument("--images", type=int, default=320, help="for the baselines; faster contenders get more")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[2, 4, 8, 16], help="tried for each baseline")
+    parser.add_argument("--float32", action="store_true", help="also run `caption` in float32")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    os.environ.update(BENCHMARK_MODEL=options.model, RAY_ADDRESS="local")
     with tempfile.TemporaryDirectory() as scratch:
         few, more, most = (copies(options.photos, Path(scratch, str(n)), n * options.images) for n in (1, 3, 7))
         contenders = {}
@@ -42,11 +46,13 @@ def main() -> None:
             rates = {arguments: round(run(name, few, *arguments), 1) for arguments in tried}
             print(f"{label}, by batch size and loader processes: {rates}", flush=True)
             contenders[label] = functools.partial(run, name, few, *max(rates, key=rates.__getitem__))
-        contenders["caption, float32"] = functools.partial(run, "product", more, "float32")
+        if options.float32:
+            contenders["caption, float32"] = functools.partial(run, "product", more, "float32")
         contenders["caption"] = functools.partial(run, "product", most, "auto")
         contenders["backbone alone"] = functools.partial(run, "backbone_alone", few, 15)
         figures = take_turns(contenders, options.rounds, "images/s")
-    for ours, theirs in [*itertools.product(["caption", "caption, float32"], BASELINES), ("caption", "backbone alone")]:
+    products = [name for name in figures if name.startswith("caption")]
+    for ours, theirs in [*itertools.product(products, BASELINES), ("caption", "backbone alone")]:
         print_ratio(figures, ours, theirs)
 
 

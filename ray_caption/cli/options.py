@@ -17,7 +17,7 @@ WorkDir = Annotated[str, Argument(metavar="WORKDIR", help="A work folder, made b
 Config = Annotated[str | None, Option(metavar="FILE", help="A job file to take this command's settings from.")]
 Sets = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting. Can be repeated.")]
 Verbose = Annotated[bool, Option("--verbose", callback=_set_verbose, help="Show Ray's own messages too.")]
-Workers = Annotated[int | None, Option(metavar="N", help="Default: one per GPU, else one per core.")]
+Workers = Annotated[int | None, Option(metavar="N", help="Default: fitted to the GPUs, else to the cores.")]
 RetryFailed = Annotated[bool, Option("--retry-failed", help="Also retry images that failed for a lasting reason.")]
 Precision = Annotated[
     str | None, Option(metavar="TYPE", help="float32, bfloat16 or float16; int8 except in train. Default: auto.")

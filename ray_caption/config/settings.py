@@ -220,7 +220,7 @@ class TrainSettings(Section):
     name: RunName = "default"
     """The run's folder in `WORKDIR/runs/`."""
     workers: Count | None = None
-    """Data-parallel workers. Default: one per GPU, or else per core, while a GPU gets 64 images a step or a core 8."""
+    """Data-parallel workers. Default: one per GPU that gets 64 images a step, or else per 8 cores that get 8."""
     topic_set: Annotated[str, Field(pattern=r"^\w+$")] | None = None
     """The fingerprint of the topics to train on, as `status` shows it. Default: the last ones made."""
     start_from: Location | None = None

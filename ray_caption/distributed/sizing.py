@@ -18,6 +18,7 @@ _USUAL_NEEDS = ActorNeeds()
 _MIN_IMAGES_PER_CORE = 8
 _MIN_IMAGES_PER_GPU = 1000  # Less than that is done before the model has loaded on a second GPU.
 _MIN_BATCH_PER_GPU = 64  # A smaller step does not fill a GPU, so sharing it would only add an exchange of gradients.
+_CORES_PER_TRAINER = 8  # Threads share one model, while workers must each update a copy and exchange gradients.
 
 
 class Node(NamedTuple):
@@ -66,8 +67,9 @@ def size_inference(nodes: Sequence[Node], images: int, workers: int | None, need
 
 
 def size_training(nodes: Sequence[Node], batch_size: int, workers: int | None) -> Pool:
-    workers = workers or _default_workers(nodes, batch_size, _MIN_BATCH_PER_GPU)
     gpus = capacity(nodes).gpus
+    most = gpus or sum(math.ceil(node.cpus / _CORES_PER_TRAINER) for node in nodes)
+    workers = workers or max(1, min(most, _default_workers(nodes, batch_size, _MIN_BATCH_PER_GPU)))
     if 0 < gpus < workers:
         raise InputError(
             f"{workers} training workers need a GPU each, and the cluster has {gpus} for this job. "

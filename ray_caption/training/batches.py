@@ -5,15 +5,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 from ray_caption.models.attention import Rows
-from ray_caption.models.devices import to_device, widen
+from ray_caption.models.devices import to_device
 from ray_caption.text.tokens import tokenize
 from ray_caption.text.vocabulary import END, START, Vocabulary
-
-_CACHED_LOGITS = 200_000
+from ray_caption.training.cross_entropy import cross_entropy
 
 
 class Batch(NamedTuple):
@@ -67,15 +65,7 @@ def make_batch(
 def summed_loss(decoder: nn.Module, batch: Batch, label_smoothing: float) -> Tensor:
     """The cross-entropy of all the batch's words, plus the decoder's own penalty."""
     logits, penalty = decoder(batch.grids, batch.topics, batch.words, batch.rows)
-    # The loss passes over the logits several times, so on a CPU it takes pieces that stay in the cache.
-    rows = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
-    pieces = zip(logits.split(rows), batch.targets.split(rows), strict=True)
-    losses = torch.cat(
-        [
-            F.cross_entropy(widen(piece), targets, label_smoothing=label_smoothing, reduction="none")
-            for piece, targets in pieces
-        ]
-    )
+    losses = cross_entropy(logits, batch.targets, label_smoothing)
     if batch.weights is not None:
         losses = losses * batch.weights
     return losses.sum() + penalty

@@ -59,6 +59,15 @@ def test_what_cannot_fit_is_said(nodes, workers, message):
         size_training(nodes, 16, workers)
 
 
+@pytest.mark.parametrize(
+    ("cores", "batch_size", "workers", "threads"),
+    [([2], 16, 1, 2), ([2], 256, 1, 2), ([0, 4, 4], 16, 2, 4), ([32], 256, 4, 8), ([4, 4, 4], 8, 1, 4)],
+)
+def test_a_nodes_cores_train_as_threads_of_few_workers(cores, batch_size, workers, threads):
+    pool = size_training([Node(each, 0, 64 * GB) for each in cores], batch_size, None)
+    assert (pool.workers, pool.threads) == (workers, threads)
+
+
 def test_trials_share_gpus_or_take_several():
     quarters = size_search(CLUSTERS["mixed"], TuneSettings(gpu_share=0.25), 100)
     assert (quarters.workers, quarters.resources_each) == (16, {"GPU": 0.25})

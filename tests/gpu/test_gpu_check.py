@@ -3,33 +3,30 @@
 import subprocess
 import sys
 
-import pytest
-
-from benchmarks import gpu
-from ray_caption.artifacts.model_folder import load_model
-from ray_caption.captioners import predictors
-
 BARE = """
-import runpy, sys
+import sys
 absent = "ray openvino boto3 botocore rich typer chardet pillow_heif urllib3 requests lxml matplotlib optuna"
 sys.modules.update(dict.fromkeys(absent.split()))
-runpy.run_module("benchmarks.gpu", run_name="__main__")
+from benchmarks import gpu
+"""
+MIXED_UP = """
+from ray_caption.captioners import predictors
+real = predictors.grid_encoder
+predictors.grid_encoder = lambda *how: lambda pixels, encode=real(*how): encode(pixels).flip(0)
 """
 
 
+def gpu_check(root, fault=""):
+    return subprocess.run([sys.executable, "-c", f"{BARE}{fault}gpu.main()"], cwd=root, capture_output=True, text=True)
+
+
 def test_it_runs_on_a_bare_machine(request):
-    done = subprocess.run([sys.executable, "-c", BARE], cwd=request.config.rootpath, capture_output=True, text=True)
+    done = gpu_check(request.config.rootpath)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count(", ok") == 10 and "train / textbook loop" in done.stdout
 
 
-@pytest.mark.parametrize("name", gpu.SHALLOW)
-def test_it_notices_grids_that_go_to_the_wrong_images(name, monkeypatch):
-    def mixed_up(source, *_):
-        encode = gpu.torch_encoder(source, gpu.CPU, gpu.torch.float32)
-        return lambda pixels: encode(pixels).flip(0)
-
-    monkeypatch.setattr(predictors, "grid_encoder", mixed_up)
-    model = load_model(name)
-    found = gpu.check_inference(model, gpu.random_backbone(model, gpu.SHALLOW[name]), gpu.Bench(gpu.CPU, 1, 4, 1))
-    assert any(nearness < least for _, nearness, least in found)
+def test_it_fails_when_grids_go_to_the_wrong_images(request):
+    done = gpu_check(request.config.rootpath, MIXED_UP)
+    failed = {line.split(",")[0] for line in done.stdout.splitlines() if "FAILED" in line}
+    assert (done.returncode, failed) == (1, {"siglip", "resnet50"}) and "images/s" not in done.stdout
