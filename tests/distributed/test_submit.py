@@ -48,7 +48,7 @@ def job(tmp_path):
 
 @pytest.mark.ray
 @pytest.mark.slow
-def test_the_shipped_copy_runs_and_its_failure_is_the_exit_status(address, job, tmp_path, cli):
+def test_the_shipped_copy_runs_and_its_failure_is_the_exit_status(address, job, tmp_path, cli, monkeypatch):
     # As a wheel installs it: in a folder that the .gitignore above it names.
     site = tmp_path / ".venv/site-packages"
     copy = shutil.copytree(Path(ray_caption.__file__).parent, site / "ray_caption")
@@ -67,6 +67,7 @@ def test_the_shipped_copy_runs_and_its_failure_is_the_exit_status(address, job, 
     job_id, state, *_, name = line.split()
     assert (state, name) == ("failed", "job.yaml")
     assert "the shipped copy" in cli("jobs", "logs", job_id, "--address", address).stdout
+    monkeypatch.delenv("RAY_ADDRESS")  # Ray's client would prefer it to the address that it is given.
     stored = JobSubmissionClient(address).get_job_info(job_id).model_dump_json()
     assert SECRET not in stored and os.environ["RAY_AUTH_TOKEN"] not in stored
     assert [each for each in listening(psutil.Process()) if not is_loopback(each[0])] == []
