@@ -3,7 +3,7 @@
 import http.client
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -23,6 +23,10 @@ def proxy(port, delay=0.0, refuse=lambda method, path: None, on_reply=lambda pat
         def setup(self):
             super().setup()
             self.upstream = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+
+        def handle(self):
+            with suppress(ConnectionError):  # Clients are killed on purpose.
+                super().handle()
 
         def finish(self):
             self.upstream.close()
