@@ -70,10 +70,11 @@ def run_train(
     start = files.resolve(settings.start_from) if settings.start_from else ""
     if settings.overwrite and any(files.is_under(start, own) for own in phase_folders(task.folder)):
         raise InputError(f"{start} is this run's own model, which the run would replace. Use another `name`.")
+    finish = functools.partial(finish_model, folder, run_on_worker=executor.call)
     with ray_scope(), lock.hold(task.folder) as confirm_lock:
-        run = run_phases(task, functools.partial(_train_and_show, executor, confirm_lock))
+        run = run_phases(task, functools.partial(_train_and_show, executor, confirm_lock), finish)
         confirm_lock()
-        finish_model(folder, task, executor.call)
+        finish(task)
     examples.warn_of_unreadable()
     best, upper_bound = files.join(task.folder, MODEL_FOLDER), task.description.extractor.upper_bound
     return TrainingSummary(

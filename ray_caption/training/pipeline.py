@@ -26,8 +26,11 @@ Execute = Callable[[TrainingTask], None]
 """Runs the training loop on a task, somewhere."""
 
 
-def run_phases(whole: TrainingTask, execute: Execute) -> TrainingRun:
-    """Do what is left of each phase, and return the last one's record. The caller holds the run's folder."""
+def run_phases(whole: TrainingTask, execute: Execute, finish: Execute = lambda task: None) -> TrainingRun:
+    """Do what is left of each phase, and return the last one's record. The caller holds the run's folder.
+
+    `finish` is given an earlier phase whose model beats the next one's, as users will want that model.
+    """
     settings = whole.run.train
     phases = phases_of(settings)
     folders = {phase: f"{whole.folder}.{phase.name}" for phase in phases[:-1]} | {phases[-1]: whole.folder}
@@ -46,7 +49,10 @@ def run_phases(whole: TrainingTask, execute: Execute) -> TrainingRun:
             if is_last or settings.overwrite or not (run.epochs and stored_run(folders[phases[place + 1]])):
                 run = _train(replace(task, run=run), afresh, execute)
         if runs and (run.best_cider or 0) < (runs[-1].best_cider or 0):
-            log.warning("The model in %s validates better than this phase's.", folders[phases[place - 1]])
+            better = _phase_task(whole, phases[place - 1], folders)
+            log.warning("The model in %s validates better than this phase's.", better.folder)
+            with lock.hold(better.folder):
+                finish(better)
         if not runs and run.cider_at_start and (run.best_cider or 0) < run.cider_at_start:
             log.warning(
                 "No epoch validates as well as the start, %s (CIDEr %.3f). Keep that model, or try a lower rate.",

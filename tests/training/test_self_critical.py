@@ -91,6 +91,14 @@ def test_rewards_alone_teach_a_half_trained_model(train, work, decoder):
         train(pytest.fail, **settings)
 
 
+def test_a_model_that_the_next_phase_spoils_is_ready_for_use(train, work, caplog):
+    train(model=SIZES, epochs=30, learning_rate=0.01, patience=99, self_critical_epochs=1, self_critical_rate=1)
+    better = work / "runs/default.frozen"
+    assert f"{better} validates better" in caplog.text
+    model = load_model(str(better / "model"))
+    assert model.confidence and model.calibration and model.id in (better / "model/README.md").read_text()
+
+
 def test_it_resumes_exactly(train):
     settings, steps = {"epochs": 2, "self_critical_epochs": 2, "checkpoint_minutes": 0, "precision": "float32"}, []
 
