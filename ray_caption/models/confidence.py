@@ -41,7 +41,7 @@ class Confidence(nn.Module):
         return safetensors.torch.save({name: value.cpu().contiguous() for name, value in tensors.items()})
 
     def signals(self, grids: Tensor, found: Hypotheses, seen: Tensor) -> Tensor:
-        """(B, 5), for each image's first caption. `seen` is from `CaptioningModel.words_seen`. Familiarity is first."""
+        """(B, 6), for each image's first caption. `seen` is from `CaptioningModel.words_seen`. Familiarity is first."""
         direction = F.normalize(grids.mean(dim=1, dtype=torch.float32) - self.mean)
         familiarity = (direction @ self.centroids.T).amax(dim=1)
         tokens, log_probability = found.tokens[:, 0], found.log_probability[:, 0].float()
@@ -50,8 +50,10 @@ class Confidence(nn.Module):
         surprisal = self.word_surprisal[tokens] * is_word
         # The extractor is a second opinion. That it also sees "zebra" says more than that it also sees "man".
         support = (surprisal * seen.gather(1, tokens)).sum(dim=1)
+        # What it sees and the caption leaves out is a sign of a busy photo, or of the wrong subject.
+        left_out = (self.word_surprisal * seen).sum(dim=1) - support
         per_word = torch.stack([log_probability, surprisal.sum(dim=1)]) / length
-        return torch.stack([familiarity, support, *per_word, length], dim=1)
+        return torch.stack([familiarity, support, left_out, *per_word, length], dim=1)
 
     def forward(self, grids: Tensor, found: Hypotheses, seen: Tensor) -> Tensor:
         signals = self.signals(grids, found, seen)
