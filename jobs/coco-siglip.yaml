@@ -1,9 +1,10 @@
-# simNet on the starter's backbone, with COCO in Karpathy's layout: all of it, or a part. It has not been run to its end.
+# The first of the two jobs that make the starter model, from all or part of COCO in Karpathy's layout. starter.yaml is the second.
 #   ray-caption run jobs/coco-siglip.yaml --set prepare.datasets=FOLDER/dataset_coco.json
 workdir: work/coco-siglip
 
 prepare:
   datasets: coco/dataset_coco.json
+  max_train_images: 18000  # What two cores do in an hour and a half. With a GPU, take this line out.
 
 extract:
   backbone: google/siglip-base-patch16-224
@@ -12,17 +13,15 @@ extract:
 
 topics:
   folds: 3
-  epochs: 1
+  epochs: 2
 
 model:
   visual_attention_size: 96
   topics: 5
-  dropout: 0.25
+  dropout: 0.3
 
 train:
-  balance: 0.5
+  balance: 0.25
   epochs: 5
-  batch_size: 64
+  batch_size: 32
   learning_rate: 3e-3
-  self_critical_epochs: 1
-  self_critical_rate: 1.5e-4

@@ -1,22 +1,15 @@
-# How the starter model, `siglip`, is made: the model of jobs/flickr8k-siglip.yaml goes on with Flickr8k's training split and
-# most of 2,344 photos of COCO val2017.
-workdir: work/starter
+# The second of the two jobs that make the starter model, `siglip`. The first, coco-siglip.yaml, ends with its gate stuck at 1,
+# which shuts out the attention over the grid. A high temperature brings the gate back, and two more epochs teach that attention.
+#   ray-caption train work/coco-siglip --config jobs/starter.yaml
+workdir: work/coco-siglip
 
-prepare:
-  datasets: [../shared/data/flickr8k, ../shared/data/coco]
-  # These split the COCO photos only; Flickr8k has its own splits.
-  val_share: 0.05
-  test_share: 0.15
-
-extract:
-  backbone: google/siglip-base-patch16-224
-  grid: 7
-  precision: bfloat16
-
-topics:
+model:
+  gate_temperature: 50
 
 train:
-  start_from: work/flickr8k-siglip/runs/default/model
-  epochs: 4
+  name: starter
+  start_from: work/coco-siglip/runs/default/model
+  balance: 0.25
+  epochs: 2
+  batch_size: 32
   learning_rate: 2e-3
-  workers: 1

@@ -1,14 +1,11 @@
-"""What was begun with the release's starter goes on under the very same command, once the starter is replaced."""
+"""What was begun with the release's starter, which has been replaced, goes on under the very same command."""
 
 import logging
-import shutil
 
 import pandas as pd
 import pytest
-import safetensors.numpy
 import torch
 
-from ray_caption.artifacts import model_folder
 from ray_caption.artifacts.backbone_files import _from_hub
 from ray_caption.artifacts.model_folder import load_model, retired_models
 from ray_caption.captioners import grid_encoder
@@ -28,27 +25,12 @@ def begun_folder(backbone_of, run_release, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def replaced_bundle(tmp_path_factory):
-    """The starter is retired as CONTRIBUTING.md says. Its successor has other weights and other topic words."""
-    bundle, old = (
-        shutil.copytree(model_folder._BUNDLED, tmp_path_factory.mktemp("new") / "bundled"),
-        load_model("siglip"),
-    )
-    old.description.save(str(bundle / f"siglip/retired/{old.id}.json"))
-    weights = {name: value / 2 for name, value in safetensors.numpy.load(old.weights).items()}
-    description = old.description.model_copy(update={"topic_words": old.description.topic_words[::-1]})
-    model_folder.StoredModel(description, safetensors.numpy.save(weights)).save(str(bundle / "siglip"))
-    return bundle
-
-
 @pytest.fixture
-def begun(begun_folder, replaced_bundle, monkeypatch):
+def begun(begun_folder, monkeypatch):
     def in_plain_torch(source, *_):  # It starts sooner.
         return grid_encoder.torch_encoder(source, torch.device("cpu"), torch.float32)
 
     monkeypatch.chdir(begun_folder)
-    monkeypatch.setattr(model_folder, "_BUNDLED", replaced_bundle)
     monkeypatch.setattr(grid_encoder, "compile_backbone", in_plain_torch)
 
 
