@@ -14,6 +14,7 @@ model:
   input_attention: true
   shared_scorer: true
   gate_temperature: 1
+  gate_penalty: 0
   visual_attention_size: 49
   topic_attention_size: 5
   topics: 5

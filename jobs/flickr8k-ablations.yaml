@@ -16,6 +16,7 @@ model:
   input_attention: true
   shared_scorer: true
   gate_temperature: 1
+  gate_penalty: 0
   visual_attention_size: 49
   topic_attention_size: 64
   topics: 5

@@ -15,6 +15,7 @@ model:
   input_attention: true
   shared_scorer: true
   gate_temperature: 1
+  gate_penalty: 0
   visual_attention_size: 49
   topics: 5
   dropout: 0.3

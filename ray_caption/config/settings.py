@@ -190,6 +190,8 @@ class ModelSettings(Section):
     """simnet: the width of a scorer that is not shared."""
     gate_temperature: PositiveFloat = 0.59
     """simnet: divides the gate's score. Above 1 the gate stays nearer to 0.5."""
+    gate_penalty: Annotated[float, Field(ge=0)] = 0.01
+    """simnet: the loss's weight on the gate's squared log-odds. At 0, as in the paper, the gate can stick at 1."""
     visual_attention_size: Width = 32
     """simnet: the width of input and of output attention."""
     topic_attention_size: Width = 64
@@ -318,7 +320,7 @@ class DecodingSettings(Section):
     length_penalty: Annotated[float, Field(ge=0, le=3)] = 0
     """Captions are ranked by log-probability over length to this power. Higher gives longer ones; try 1."""
     no_repeats: bool = True
-    """No word follows itself, and no three words in a row come twice."""
+    """No word follows itself, even after "and" or "or", and no three words in a row come twice."""
     no_echoes: bool = True
     """A noun comes again only for a second thing: "a black dog and a brown dog", but not "a bed with a white bed"."""
     alternatives: Annotated[int, Field(ge=0, le=63)] = 0

@@ -32,6 +32,14 @@ class Encoded(NamedTuple):
     topic_keys: Tensor | None
 
 
+class Prediction(NamedTuple):
+    """What simNet makes of its hidden states."""
+
+    logits: Tensor
+    attention: dict[str, Tensor]
+    gate_log_odds: Tensor | None
+
+
 class SimNet(nn.Module):
     """An LSTM that attends over the grid and over the topics. A gate merges the two for each word."""
 
@@ -88,9 +96,9 @@ class SimNet(nn.Module):
             seen = encoded.mean_cell.index_select(0, rows.images)
         return lstm_update(word_gates + recurrent_gates(torch.cat([seen, hidden], dim=1)), memory), weights
 
-    def predict(self, encoded: Encoded, rows: Rows, hidden: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def predict(self, encoded: Encoded, rows: Rows, hidden: Tensor) -> Prediction:
         """Topic attention (Eq. 10-13), output attention (Eq. 6-8), the gate, and the logits of Eq. 18."""
-        hidden, weights = self.dropout(hidden), {}
+        hidden, weights, log_odds = self.dropout(hidden), {}, None
         sources = [hidden]
         if self.topic_attention:
             topic, weights["topic"] = self.topic_attention(hidden, encoded.topic_keys, encoded.topics, rows)
@@ -98,23 +106,27 @@ class SimNet(nn.Module):
         merged = context = torch.tanh(self.context(torch.cat(sources, dim=1)))
         if self.output_attention:
             seen, weights["output"] = self.output_attention(hidden, encoded.output_keys, encoded.cells, rows)
-            merged, weights["gate"] = self.merge(hidden, context, torch.tanh(self.visual(seen)))
+            merged, weights["gate"], log_odds = self.merge(hidden, context, torch.tanh(self.visual(seen)))
         elif self.gates_topic:
-            merged, weights["gate"] = self.merge(hidden, topic, context)
-        return self.output(self.output_dropout(merged)), weights
+            merged, weights["gate"], log_odds = self.merge(hidden, topic, context)
+        return Prediction(self.output(self.output_dropout(merged)), weights, log_odds)
 
-    def merge(self, hidden: Tensor, topic_side: Tensor, other_side: Tensor) -> tuple[Tensor, Tensor]:
-        """The merging gate (Eq. 14-17). In the paper, it scores both sides with topic attention's weights."""
+    def merge(self, hidden: Tensor, topic_side: Tensor, other_side: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The merging gate (Eq. 14-17): the mixture, the gate, and a learned gate's log-odds.
+
+        In the paper, it scores both sides with topic attention's weights.
+        """
         if isinstance(self.settings.gate, float):
-            gate = topic_side.new_full((len(topic_side), 1), self.settings.gate)
+            gate, log_odds = topic_side.new_full((len(topic_side), 1), self.settings.gate), None
         else:
             scorer = self.own_scorer or self.topic_attention
             assert scorer is not None
             query, score = scorer.query(hidden), scorer.score
             difference = score(query, self.context_key(topic_side)) - score(query, self.visual_key(other_side))
             sharpness = (self.gate_freedom if self.training else 1) / self.settings.gate_temperature
-            gate = torch.sigmoid(difference * sharpness)
-        return gate * topic_side + (1 - gate) * other_side, gate
+            log_odds = difference * sharpness
+            gate = torch.sigmoid(log_odds)
+        return gate * topic_side + (1 - gate) * other_side, gate, log_odds
 
     def start(self, encoded: Encoded, width: int) -> State:
         return (encoded.cells.new_zeros(len(encoded.cells) * width, self.settings.hidden_size),) * 2
@@ -123,7 +135,7 @@ class SimNet(nn.Module):
         rows = Rows.evenly(len(encoded.cells), len(words), words.device)
         word_gates = self.word_gates(self.dropout(self.embed(words)))
         state, input_weights = self.recur(encoded, rows, state, word_gates, self.recurrent_gates)
-        logits, output_weights = self.predict(encoded, rows, state[0])
+        logits, output_weights, _ = self.predict(encoded, rows, state[0])
         return Step(widen(logits).log_softmax(dim=1), state, input_weights | output_weights)
 
     def forward(self, grids: Tensor, topics: Tensor, words: PackedSequence, rows: Rows) -> DecoderOutput:
@@ -147,5 +159,8 @@ class SimNet(nn.Module):
                 state = lstm_update(gates + recurrent_gates(state[0]), state[1])
             hidden_states.append(state[0])
         # Nothing after the LSTM feeds back, so all the steps are predicted at once.
-        logits, _ = self.predict(encoded, all_rows, torch.cat(hidden_states))
-        return DecoderOutput(logits)
+        logits, _, log_odds = self.predict(encoded, all_rows, torch.cat(hidden_states))
+        if log_odds is None:
+            return DecoderOutput(logits)
+        # A gate that reaches 0 or 1 gets no gradient from the words, and nor does the side that it shuts out.
+        return DecoderOutput(logits, self.settings.gate_penalty * widen(log_odds).square().sum())

@@ -16,6 +16,7 @@ _MAY_CHANGE = {
     "fine_tune_epochs",
     "self_critical_epochs",
     "patience",
+    "gate_penalty",
     "topic_set",
     "start_from",
 }
@@ -39,7 +40,7 @@ def resume(task: TrainingTask) -> TrainingRun:
         start = ", or from another model" if task.initial or stored.train.start_from else ""
         raise InputError(f"{task.folder} was trained on other images, captions or topics{start}. {HOW_TO_RESTART}")
     before, now = (
-        {**run.model.model_dump(), **run.train.model_dump(exclude=_MAY_CHANGE | MAY_CHANGE_FREELY)}
+        run.model.model_dump(exclude=_MAY_CHANGE) | run.train.model_dump(exclude=_MAY_CHANGE | MAY_CHANGE_FREELY)
         for run in (stored, task.run)
     )
     changed = differences(before, now)

@@ -7,7 +7,15 @@ from ray_caption.config.parsing import differences
 from ray_caption.config.settings import ModelSettings, TrainSettings
 from ray_caption.errors import InputError
 
-_FREE_OF_WEIGHTS = {"topics", "dropout", "gate_temperature", "attention_penalty", "penalty_p", "penalty_q"}
+_FREE_OF_WEIGHTS = {
+    "topics",
+    "dropout",
+    "gate_temperature",
+    "gate_penalty",
+    "attention_penalty",
+    "penalty_p",
+    "penalty_q",
+}
 
 
 class Start(NamedTuple):

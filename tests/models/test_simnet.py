@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from ray_caption.models.decoder import replay
 from ray_caption.text.vocabulary import START
 from ray_caption.training.batches import make_batch, summed_loss
 from tests.support import textbook
@@ -98,6 +99,27 @@ def test_loss_and_gradient_equal_the_textbook_loops():
     torch.testing.assert_close(ours, theirs)
     gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (ours, theirs)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("variant", ["simnet", "own scorer", "topic-gate"])
+def test_the_penalty_frees_a_gate_that_is_stuck(variant):
+    def open_share(**penalty):
+        """The share of words at which both sides have a say, after training from a gate that is all but shut."""
+        model, grids, topics = make(variant)
+        model.settings = model.settings.model_copy(update=penalty)
+        scorer = model.own_scorer or model.topic_attention
+        for key, sign in [(model.context_key, 1), (model.visual_key, -1)]:
+            key.bias.data.fill_(3 * sign)
+        scorer.weigh.weight.data.fill_(8)
+        optimizer, batch = torch.optim.Adam(model.parameters(), 0.03), make_batch(grids, topics, CAPTIONS)
+        for _ in range(150):
+            optimizer.zero_grad()
+            summed_loss(model, batch, 0.1).backward()
+            optimizer.step()
+        gates = replay(model, model.encode(grids, topics), torch.tensor([own[0][1:3] for own in CAPTIONS]))["gate"]
+        return ((gates > 0.05) & (gates < 0.95)).float().mean()
+
+    assert open_share(gate_penalty=0) < 0.5 and open_share() == 1
 
 
 def test_each_image_has_its_own_gate_and_attention():

@@ -25,7 +25,7 @@ def summed_loss(
     words = words.to(grids.device)
     encoded = model.encode(grids[images], topics[images])  # The projection and the keys stay outside the loop.
     hidden, memory = model.start(encoded, 1)
-    logits = []
+    logits, log_odds = [], []
     for previous in words[:-1]:
         seen = attend(model.input_attention, hidden, encoded.input_keys, encoded.cells)
         gates = model.word_gates(model.dropout(model.embed(previous)))
@@ -34,7 +34,11 @@ def summed_loss(
         seen = attend(model.output_attention, out, encoded.output_keys, encoded.cells)
         topic = attend(model.topic_attention, out, encoded.topic_keys, encoded.topics)
         context = model.context(torch.cat([topic, out], dim=1)).tanh()
-        logits.append(model.output(model.output_dropout(model.merge(out, context, model.visual(seen).tanh())[0])))
-    return F.cross_entropy(
-        torch.cat(logits).float(), words[1:].flatten(), ignore_index=PAD, label_smoothing=smoothing, reduction="sum"
+        merged, _, gate_log_odds = model.merge(out, context, model.visual(seen).tanh())
+        logits.append(model.output(model.output_dropout(merged)))
+        log_odds.append(gate_log_odds.flatten())
+    targets = words[1:].flatten()
+    penalty = model.settings.gate_penalty * (torch.cat(log_odds).float().square() * (targets != PAD)).sum()
+    return penalty + F.cross_entropy(
+        torch.cat(logits).float(), targets, ignore_index=PAD, label_smoothing=smoothing, reduction="sum"
     )

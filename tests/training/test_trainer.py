@@ -95,9 +95,9 @@ def test_the_gate_is_held_at_first_and_never_when_captioning(train, monkeypatch)
     merge, gates = SimNet.merge, {True: [], False: []}
 
     def watched(self, *parts):
-        merged, gate = merge(self, *parts)
+        merged, gate, log_odds = merge(self, *parts)
         gates[self.training].append(float((gate.detach() - 0.5).abs().max()))
-        return merged, gate
+        return merged, gate, log_odds
 
     monkeypatch.setattr(SimNet, "merge", watched)
     train(epochs=1, gate_warm_up=1e6, precision="float32")
