@@ -16,6 +16,7 @@ _DANGLING = (
     "his its their some through towards toward under over beside against across between atop during"
 )
 _OTHER = {"another", "other"}
+_CONJUNCTIONS = {"and", "or"}
 
 
 class WordRules(nn.Module):
@@ -25,6 +26,7 @@ class WordRules(nn.Module):
     """A mask of the tokens that no caption may end on. START is among them, so none is empty."""
     is_noun: Tensor
     is_other: Tensor
+    is_conjunction: Tensor
 
     def __init__(self, vocabulary: Vocabulary, nouns: Collection[str] = ()) -> None:
         super().__init__()
@@ -32,7 +34,12 @@ class WordRules(nn.Module):
         # Captions that are nothing but such words, as labels like "A" are, must still be able to end.
         if dangling.issuperset(vocabulary.words):
             dangling = set()
-        masks = {"no_ending": {*dangling, SPECIAL_TOKENS[START]}, "is_noun": set(nouns), "is_other": _OTHER}
+        masks = {
+            "no_ending": {*dangling, SPECIAL_TOKENS[START]},
+            "is_noun": set(nouns),
+            "is_other": _OTHER,
+            "is_conjunction": _CONJUNCTIONS,
+        }
         for name, words in masks.items():
             self.register_buffer(name, torch.tensor([token in words for token in vocabulary.tokens]), persistent=False)
 
@@ -49,6 +56,9 @@ class WordRules(nn.Module):
             scores.masked_fill_(self.no_ending, IMPOSSIBLE)
         if decoding.no_repeats and length >= 1:
             scores.scatter_(-1, written[..., -1:], IMPOSSIBLE)
+        if decoding.no_repeats and length >= 2:  # "white and white"
+            joined = written[..., -2:-1].masked_fill(~self.is_conjunction[written[..., -1:]], PAD)
+            scores.scatter_(-1, joined, IMPOSSIBLE)
         if decoding.no_repeats and length >= 3:
             same_start = (written[..., :-2] == written[..., -2:-1]) & (written[..., 1:-1] == written[..., -1:])
             scores.scatter_(-1, written[..., 2:].masked_fill(~same_start, PAD), IMPOSSIBLE)

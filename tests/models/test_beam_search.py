@@ -72,7 +72,7 @@ def test_an_image_gets_the_same_caption_in_any_batch():
 class Scripted:
     """A decoder whose next-word probabilities are a function of the words so far."""
 
-    vocabulary = Vocabulary(["a", "dog", "on", "sofa", "the", "wet", "dry", "another"])
+    vocabulary = Vocabulary(["a", "dog", "on", "sofa", "the", "wet", "dry", "another", "and"])
 
     def __init__(self, script, nouns=()):
         self.script, self.rules = script, WordRules(self.vocabulary, nouns)
@@ -166,6 +166,14 @@ def test_no_word_follows_itself():
     script = {"": {"a": 1}, "a": {"wet": 1}, "a wet": {"wet": 0.9, "dog": 0.1}, "a wet wet": {"dog": 1}}
     decoder = Scripted(lambda text: script.get(text, {"<end>": 1}))
     assert (decoder.caption(), decoder.caption(no_repeats=False)) == ("a wet dog", "a wet wet dog")
+
+
+@pytest.mark.parametrize(("joint", "second"), [("and", "dry"), ("on", "wet")])
+def test_no_word_is_joined_to_itself(joint, second):
+    script = {"": {"wet": 1}, "wet": {joint: 1}, f"wet {joint}": {"wet": 0.9, "dry": 0.1}}
+    decoder = Scripted(lambda text: script.get(text, {"<end>": 1}))
+    assert decoder.caption() == f"wet {joint} {second}"
+    assert decoder.caption(no_repeats=False) == f"wet {joint} wet"
 
 
 def test_no_caption_is_empty():
