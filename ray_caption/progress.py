@@ -53,6 +53,8 @@ class Meter:
         self.label, self.total, self.unit = label, total, unit
         self.done = 0
         self.note = "starting"
+        self.poll: Callable[[], int] = lambda: 0
+        """Asked before each display. For work that gets further between two updates."""
         self._first: tuple[float, int] | None = None
         self._first_ends = math.inf
 
@@ -75,6 +77,8 @@ class Meter:
         return (self.done - self._first[1]) / max(time.monotonic() - self._first[0], 1e-6)
 
     def describe(self) -> str:
+        if (polled := self.poll()) > self.done:
+            self.update(polled, self.note if self.done else "")
         parts = [f"{self.done:,}{f'/{self.total:,}' if self.total else ''} {self.unit}"]
         rate = self.rate()
         if rate:

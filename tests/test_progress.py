@@ -24,3 +24,11 @@ def test_workers_that_deliver_together_do_not_inflate_the_rate(monkeypatch):
         rates.append(shown.rate())
     assert rates[:4] == [None] * 4
     assert max(rates[4:]) == pytest.approx(16) == rates[-1]
+
+
+def test_a_meter_moves_between_updates_and_never_back():
+    shown, lines = progress.Meter("Working", 640, "images"), []
+    for under_way in (0, 16, 48, 0):
+        shown.poll = lambda count=under_way: count
+        lines.append(shown.describe())
+    assert lines == ["0/640 images, starting", "16/640 images", "48/640 images", "48/640 images"]

@@ -91,8 +91,10 @@ def run_job(
         yield from results_until_done(plan, execute)
 
     commit()
+    handled = 0
     try:
         with meter("Working", run.planned) as shown, closing(results_while_listing()) as results:
+            shown.poll = lambda: handled + plan.count_under_way()
             last_commit = time.monotonic()
             for block in results:
                 count_tokens(run, block)
@@ -101,7 +103,8 @@ def run_job(
                 breaker.add(new_rows)
                 run.doubtful += count_doubtful(new_rows)
                 note = counted(breaker.kinds.total(), "error") + (", still listing" if run.still_listing else "")
-                shown.update(breaker.succeeded + breaker.kinds.total(), note)
+                handled = breaker.succeeded + breaker.kinds.total()
+                shown.update(max(handled, shown.done), note)
                 run.images_per_second = shown.rate()
                 breaker.check()
                 if time.monotonic() - last_commit >= settings.commit_seconds:

@@ -88,6 +88,8 @@ class Plan:
         self.spool = Spool(self._scratch, listing)
         self.repeated = 0
         self.backlogs: list[Backlog] = []
+        self.count_under_way: Callable[[], int] = lambda: 0
+        """Results that the workers have made, and not yet handed over."""
 
     @property
     def listed(self) -> int:

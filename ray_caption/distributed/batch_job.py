@@ -93,7 +93,7 @@ def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, Non
             translate_ray_errors(),
         ):
             blocks = results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-            blocks = _unpack_staged(blocks) if work.staging else blocks
+            blocks = _unpack_staged(blocks, results, plan) if work.staging else blocks
             blocks = publish_progress(blocks, work.folder) if work.folder else blocks
             yield from _pass_on_warnings(_note_busy_time(blocks, demand))
         if not changed.is_set():
@@ -169,7 +169,7 @@ def _rows_per_block(work: ImageWork, pool: Pool, images: int, image_bytes: int) 
 
 
 def _rows_per_part(images: int, pool: Pool, settings: BatchSettings) -> int:
-    """A kill loses the part that is being filled, and progress moves only when it is full."""
+    """A kill loses the part that is being filled."""
     between_commits = int(pool.workers * _SLOW_WORKERS_RATE[pool.device] * settings.commit_seconds)
     return min(between_commits, images // _MIN_PARTS)
 
@@ -193,8 +193,18 @@ def _stage(results: ray.data.Dataset, staging: Staging, pool: Pool, rows_each: i
     )
 
 
-def _unpack_staged(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    return (unpack(part.as_buffer()) for block in blocks for part in block["part"])
+def _unpack_staged(blocks: Iterable[pa.Table], results: ray.data.Dataset, plan: Plan) -> Iterator[pa.Table]:
+    """A part may take minutes to fill, so the plan is also told of the rows that wait for theirs."""
+    arrived = 0
+    plan.count_under_way = lambda: compat.rows_made(results, _ModelActor) - arrived
+    try:
+        for block in blocks:
+            for part in block["part"]:
+                rows = unpack(part.as_buffer())
+                arrived += len(rows)
+                yield rows
+    finally:
+        plan.count_under_way = lambda: 0  # The actors live for as long as anything refers to the dataset.
 
 
 def _note_busy_time(blocks: Iterable[pa.Table], demand: LoaderDemand) -> Iterator[pa.Table]:

@@ -88,6 +88,12 @@ def stream_stopper(dataset: Any) -> Callable[[], None]:
     return stop
 
 
+def rows_made(dataset: Any, step: type) -> int:
+    """The rows that one step of a running dataset has put out so far."""
+    operators = getattr(dataset._current_executor, "_topology", None) or ()
+    return sum(each.metrics.rows_task_outputs_generated for each in operators if step.__name__ in each.name)
+
+
 def found_no_room(error: BaseException | None) -> bool:
     """Whether Ray Train gave up waiting for its workers' resources."""
     return _is_train_error(error, "WorkerGroupStartupTimeoutError")

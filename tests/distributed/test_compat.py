@@ -44,6 +44,18 @@ def test_a_streams_requests_to_the_autoscaler_can_be_replaced(ray_cluster):
     stop()
 
 
+def test_a_steps_rows_are_counted_while_the_next_step_holds_them(ray_cluster):
+    class Halving:
+        def __call__(self, rows):
+            return {"id": rows["id"][::2]}
+
+    halved = ray.data.range(40, override_num_blocks=4).map_batches(Halving, compute=ray.data.ActorPoolStrategy(size=1))
+    dataset = halved.map_batches(lambda rows: {"id": rows["id"][:1]}, batch_size=20, num_cpus=0)
+    assert compat.rows_made(dataset, Halving) == 0
+    blocks = dataset.iter_batches(batch_size=None, prefetch_batches=0)
+    assert [(len(block["id"]), compat.rows_made(dataset, Halving)) for block in blocks] == [(1, 20)]
+
+
 def test_a_stream_can_be_stopped(ray_cluster):
     dataset = ray.data.range(1000, override_num_blocks=1000)
     stop = compat.stream_stopper(dataset)
