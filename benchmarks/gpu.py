@@ -147,7 +147,9 @@ def time_inference(model: StoredModel, backbone: BackboneFiles, bench: Bench) ->
 
 
 def time_training(model: StoredModel, bench: Bench) -> None:
-    decoder, dtype = CaptioningModel(model.description).decoder.to(bench.device), half_type(bench.device)
+    settings = model.description.settings.model_copy(update={"input_attention": True})  # The textbook loop has it.
+    decoder = CaptioningModel(model.description.model_copy(update={"settings": settings})).decoder.to(bench.device)
+    dtype = half_type(bench.device)
     grids, topics, captions = training_batch(model, bench.batch, bench.device)
     optimizer = torch.optim.Adam(decoder.parameters(), fused=True)
     learn = TrainStep(decoder, optimizer, TrainSettings(), dtype)
@@ -186,7 +188,7 @@ def main() -> None:
         print(f"\nInference with {name}")
         time_inference(model, backbones[name], bench)
     print("\nTraining")
-    time_training(models["resnet50"], bench)  # The textbook loop needs its input attention.
+    time_training(models["resnet50"], bench)
 
 
 if __name__ == "__main__":

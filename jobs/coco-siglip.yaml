@@ -19,6 +19,7 @@ model:
   visual_attention_size: 96
   topics: 5
   dropout: 0.3
+  gate_penalty: 0  # As the starter was made. For a model of your own, take this line out and skip starter.yaml.
 
 train:
   balance: 0.25

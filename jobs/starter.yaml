@@ -5,6 +5,7 @@ workdir: work/coco-siglip
 
 model:
   gate_temperature: 50
+  gate_penalty: 0
 
 train:
   name: starter

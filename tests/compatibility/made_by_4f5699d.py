@@ -75,10 +75,11 @@ def with_tiny_models():
     Path("surface.json").write_text(json.dumps(program_surface() + json_keys(results), indent=0))
 
 
-def with_the_starter():
+def with_the_bundled_models():
     grids.compile_backbone = lambda source, *_: grids.torch_encoder(source, CPU, torch.float32)  # It starts sooner.
     ray_caption.caption("data/photos", "named", model="siglip", limit=2, precision="float32")
     ray_caption.caption("data/photos", "unnamed", limit=1, precision="float32")
+    ray_caption.caption("data/photos", "faster", model="resnet50", limit=2, precision="float32")
     ray_caption.prepare("data", "work", min_count=1)
     ray_caption.extract("work", model="siglip")
     train_until(2, start_from="siglip", epochs=1, batch_size=2)
@@ -89,4 +90,4 @@ topics.learn_topics_on_cluster = lambda task, on_progress: learn_topics(task, CP
 train.train_on_cluster = train_here
 tune.search_on_cluster = search_here
 os.chdir(sys.argv[2])
-{"tiny": with_tiny_models, "bundled": with_the_starter}[sys.argv[1]]()
+{"tiny": with_tiny_models, "bundled": with_the_bundled_models}[sys.argv[1]]()

@@ -1,4 +1,4 @@
-"""What was begun with the release's starter, which has been replaced, goes on under the very same command."""
+"""What was begun with the release's bundled models, which have been replaced, goes on under the very same command."""
 
 import logging
 
@@ -15,12 +15,12 @@ from tests.support.scenes import write_dataset
 
 @pytest.fixture(scope="module")
 def begun_folder(backbone_of, run_release, tmp_path_factory):
-    name = backbone_of("siglip").spec.name
     folder = tmp_path_factory.mktemp("begun")
     write_dataset(folder / "data", 6, 2)
     # The release asks the hub for its newest revision, which the cache does not know offline.
-    (folder / "backbones" / name).mkdir(parents=True)
-    (folder / "backbones" / name / "model.safetensors").symlink_to(_from_hub(name, "model.safetensors"))
+    for name in (backbone_of(model).spec.name for model in ("siglip", "resnet50")):
+        (folder / "backbones" / name).mkdir(parents=True)
+        (folder / "backbones" / name / "model.safetensors").symlink_to(_from_hub(name, "model.safetensors"))
     run_release("bundled", folder, RAY_CAPTION_BACKBONES=str(folder / "backbones"))
     return folder
 
@@ -34,16 +34,19 @@ def begun(begun_folder, monkeypatch):
     monkeypatch.setattr(grid_encoder, "compile_backbone", in_plain_torch)
 
 
-@pytest.mark.parametrize(("output", "named"), [("named", {"model": "siglip"}), ("unnamed", {})])
+@pytest.mark.parametrize(
+    ("output", "named"), [("named", {"model": "siglip"}), ("unnamed", {}), ("faster", {"model": "resnet50"})]
+)
 def test_an_output_goes_on_with_its_copy_and_mentions_the_upgrade(begun, caplog, output, named):
     caplog.set_level(logging.INFO, "ray_caption")
     (earlier,) = set(pd.read_parquet(output).model_id)
-    assert earlier in retired_models("siglip") and earlier != load_model("siglip").id
+    name = named.get("model", "siglip")
+    assert earlier in retired_models(name) and earlier != load_model(name).id
     assert local.caption("data/photos", output, limit=3, precision="float32", **named).planned < 3
     assert list(pd.read_parquet(output).model_id) == [earlier] * 3 and "`upgrade=True`" in caplog.text
     local.caption("data/photos", output, limit=3, precision="float32", upgrade=True, **named)
     rows = pd.read_parquet(output)
-    assert list(rows.model_id) == [load_model("siglip").id] * 3
+    assert list(rows.model_id) == [load_model(name).id] * 3
 
 
 def test_a_run_that_started_from_it_resumes(begun):
