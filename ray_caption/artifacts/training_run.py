@@ -1,8 +1,8 @@
 """The record of a training run, `run.json`. Free of torch, so that `status` is quick."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from ray_caption.config.settings import ModelSettings, TrainSettings
 from ray_caption.storage.documents import Document
@@ -56,6 +56,11 @@ class TrainingRun(Document):
     under_way: EpochProgress = EpochProgress()
     cider_at_start: float | None = None
     """With `train.start_from`, the score before the first step."""
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _released_runs_had_no_gate_penalty(cls, model: Any) -> Any:
+        return {"gate_penalty": 0} | model if isinstance(model, dict) else model
 
     def with_progress_of(self, other: "TrainingRun") -> Self:
         progress = {"epochs": [*other.epochs], "under_way": other.under_way, "cider_at_start": other.cider_at_start}

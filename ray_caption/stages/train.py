@@ -19,6 +19,7 @@ from ray_caption.storage import files, lock
 from ray_caption.training.finishing import finish_model
 from ray_caption.training.phases import PHASES, phase_folders
 from ray_caption.training.pipeline import run_phases
+from ray_caption.training.resume import keep_gate_penalty
 from ray_caption.training.task import TrainingTask
 from ray_caption.training.task_builder import make_task
 
@@ -64,6 +65,8 @@ def run_train(
     workdir: files.PathLike, settings: TrainSettings, architecture: ModelSettings, executor: Executor
 ) -> TrainingSummary:
     folder = WorkDir.open(workdir)
+    if not settings.overwrite:
+        architecture = keep_gate_penalty(architecture, phase_folders(folder.run_folder(settings.name)))
     task, examples = make_task(folder, architecture, settings)
     if files.stat(files.join(task.folder, SEARCH_FILE)):
         raise InputError(f"{task.folder} holds a search. Use another `name`.")

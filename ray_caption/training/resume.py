@@ -3,6 +3,7 @@
 from ray_caption.artifacts.model_folder import DESCRIPTION_FILE, MODEL_FILES
 from ray_caption.artifacts.training_run import CHECKPOINT_FILE, CURVES_FOLDER, MODEL_FOLDER, RUN_FILE, TrainingRun
 from ray_caption.config.parsing import differences
+from ray_caption.config.settings import ModelSettings
 from ray_caption.errors import InputError
 from ray_caption.storage import files
 from ray_caption.training.task import TrainingTask
@@ -27,6 +28,14 @@ def stored_run(folder: str) -> TrainingRun | None:
     """The folder's run, if it has got far enough to be worth keeping."""
     kept = [files.join(folder, CHECKPOINT_FILE), files.join(folder, MODEL_FOLDER, DESCRIPTION_FILE)]
     return TrainingRun.find(files.join(folder, RUN_FILE)) if any(map(files.stat, kept)) else None
+
+
+def keep_gate_penalty(asked: ModelSettings, folders: list[str]) -> ModelSettings:
+    """A run goes on with the penalty that it has, and not with the default, unless one is given."""
+    begun = next(filter(None, map(stored_run, folders)), None)
+    if begun is None or "gate_penalty" in asked.model_fields_set:
+        return asked
+    return asked.model_copy(update={"gate_penalty": begun.model.gate_penalty})
 
 
 def resume(task: TrainingTask) -> TrainingRun:

@@ -50,6 +50,15 @@ def check_trials(trials: Trials, space: Space) -> TrainingTask:
     return task
 
 
+def as_begun(trials: Trials) -> Trials:
+    """A search from before there was a gate penalty goes on without one, so that all its trials compare."""
+    key = "model.gate_penalty"
+    stored = None if trials.settings.overwrite else Search.find(files.join(trials.folder, SEARCH_FILE))
+    if stored and stored.trials and key not in stored.fixed and key not in stored.space:
+        return replace(trials, fixed={key: 0} | trials.fixed)
+    return trials
+
+
 def open_search(trials: Trials, space: Space, data: str) -> Search:
     folder, settings = trials.folder, trials.settings
     if files.stat(files.join(folder, RUN_FILE)):

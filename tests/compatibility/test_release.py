@@ -113,3 +113,4 @@ def test_a_half_done_search_resumes(released, ray_cluster):
     assert sorted((row["trial"], row["epochs"]) for row in found.trials) == [(1, 3), (2, 3)]
     assert first.stat().st_mtime_ns == whole_trial
     assert json.loads(second.read_text())["epochs"][:1] == first_epoch
+    assert json.loads(second.read_text())["model"]["gate_penalty"] == 0

@@ -60,6 +60,14 @@ def test_workers_pause_after_the_epoch_when_asked(train, work):
     assert train(ask).epochs == 2
 
 
+def test_a_run_keeps_its_gate_penalty_until_it_is_given_another(train, work):
+    penalties = []
+    for epochs, given in enumerate([{"gate_penalty": 0.5}, {}, {"gate_penalty": 0.2}], 1):
+        train(model=SIZES | given, epochs=epochs)
+        penalties.append(json.loads((work / "runs/default/run.json").read_text())["model"]["gate_penalty"])
+    assert penalties == [0.5, 0.5, 0.2]
+
+
 def test_another_batch_size_resumes_at_the_same_share_of_the_epoch(train):
     with pytest.raises(KeyboardInterrupt):
         train(stop_at(2), checkpoint_minutes=0)
