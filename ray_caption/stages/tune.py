@@ -21,7 +21,14 @@ from ray_caption.progress import counted, log
 from ray_caption.report.trials import trial_plot, trial_rows, trial_table
 from ray_caption.storage import files, lock
 from ray_caption.tuning.sampler import importances
-from ray_caption.tuning.search_folder import JOB_FILE, as_begun, check_trials, keep_model, open_search, write_job_file
+from ray_caption.tuning.search_folder import (
+    JOB_FILE,
+    check_trials,
+    keep_model,
+    keep_search_gate_penalty,
+    open_search,
+    write_job_file,
+)
 from ray_caption.tuning.space import read_space
 from ray_caption.tuning.study import StudyController
 from ray_caption.tuning.trial import Trials
@@ -78,7 +85,7 @@ def tune(
     # The topics are pinned, as another command may make a newer set while the search runs.
     pinned = {"train.topic_set": job.train.topic_set or folder.require_latest("topics", job.train.start_from)}
     subset = {"train.max_images": job.tune.max_images} if job.tune.max_images else {}
-    trials = as_begun(Trials(folder, job.tune, shared | pinned | subset, os.getcwd()))
+    trials = keep_search_gate_penalty(Trials(folder, job.tune, shared | pinned | subset, os.getcwd()))
     task = check_trials(trials, space)
 
     with ray_scope(), lock.hold(trials.folder) as confirm_lock:

@@ -50,7 +50,7 @@ def check_trials(trials: Trials, space: Space) -> TrainingTask:
     return task
 
 
-def as_begun(trials: Trials) -> Trials:
+def keep_search_gate_penalty(trials: Trials) -> Trials:
     """A search from before there was a gate penalty goes on without one, so that all its trials compare."""
     key = "model.gate_penalty"
     stored = None if trials.settings.overwrite else Search.find(files.join(trials.folder, SEARCH_FILE))
