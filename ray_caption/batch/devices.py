@@ -28,9 +28,13 @@ class ActorNeeds:
     """Up to so many images, the model may run in the driver."""
 
 
+def is_transformer(architecture: str) -> bool:
+    return "vit" in architecture
+
+
 def network_needs(architectures: Iterable[str]) -> ActorNeeds:
     """Those of a model of ours on these backbones. A transformer is slow, so only small blocks keep progress moving."""
-    return ActorNeeds(cpu_batch=16 if any("vit" in name for name in architectures) else None, small_job=200)
+    return ActorNeeds(cpu_batch=16 if any(map(is_transformer, architectures)) else None, small_job=200)
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ray_caption.artifacts.backbone_files import BackboneFiles
+from ray_caption.batch.devices import is_transformer
 from ray_caption.captioners.int8 import FULL_WEIGHT, SAFE_WEIGHT, linear_layers_as_convolutions, quantise
 from ray_caption.models.backbone import Backbone
-from ray_caption.models.compat import cpu_has_vnni
+from ray_caption.models.compat import cpu_has_bfloat16, cpu_has_vnni
 from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
 
@@ -33,15 +34,19 @@ def compile_backbone(
     core, calibration = openvino.Core(), calibration if precision == "int8" else None
     if precision == "bfloat16" and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         raise RuntimeError("this processor has no bfloat16")
+    # Attention and a few layers stay out of int8. In float32 they take a third of a transformer's time.
+    # A convolutional network has less to gain, and its grids move further.
+    is_int8_transformer = calibration and is_transformer(source.spec.architecture)
+    floats = "bf16" if precision == "bfloat16" or (is_int8_transformer and cpu_has_bfloat16()) else "f32"
     options = {
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "bf16" if precision == "bfloat16" else "f32",
+        "INFERENCE_PRECISION_HINT": floats,
         "ENABLE_CPU_PINNING": False,  # Every actor would choose the same cores.
     }
     recipe = [_GRAPH_VERSION, openvino.get_version(), source.spec.identity(), calibration and calibration.hex()]
     # A compiled form fits one kind of processor, and a cluster's nodes may share a home.
     processor = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
-    cached = _cache_folder() / f"{fingerprint(*recipe, precision, processor, _largest_weight())}.openvino"
+    cached = _cache_folder() / f"{fingerprint(*recipe, floats, processor, _largest_weight())}.openvino"
 
     def from_cache() -> Any:
         with suppress(OSError, RuntimeError):

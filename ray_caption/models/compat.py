@@ -1,5 +1,6 @@
 """Every private name of torch's that we use. tests/models/test_compat.py fails when an upgrade removes one."""
 
+import os
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,14 +10,22 @@ from torch.utils._pytree import tree_map_only
 
 Tree = TypeVar("Tree")
 
+_CAPS_WITHOUT_VNNI = ("SSE41", "AVX", "AVX2", "AVX512_CORE")
+_CAPS_WITHOUT_BFLOAT16 = (*_CAPS_WITHOUT_VNNI, "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE_VNNI")
+
+
+def _instruction_cap() -> str:
+    """The kernels of torch and OpenVINO obey this variable, but their reports of the processor do not."""
+    return os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper()
+
 
 def cpu_has_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported() and _instruction_cap() not in _CAPS_WITHOUT_BFLOAT16
 
 
 def cpu_has_vnni() -> bool:
     """VNNI multiplies and sums 8-bit integers in one instruction."""
-    return torch.cpu._is_vnni_supported()
+    return torch.cpu._is_vnni_supported() and _instruction_cap() not in _CAPS_WITHOUT_VNNI
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:

@@ -28,3 +28,13 @@ def test_no_other_module_uses_a_private_name_of_torch_or_ray():
     private = re.compile(r"\b(torch|ray)(\.\w+)*\._[a-z]")
     sources = Path(ray_caption.__file__).parent.rglob("*.py")
     assert {path.name for path in sources if private.search(path.read_text())} == {"compat.py"}
+
+
+@pytest.mark.parametrize(
+    ("cap", "expected"), [("avx2", (False, False)), ("AVX512_CORE_VNNI", (True, False)), ("ALL", (True, True))]
+)
+def test_instructions_that_the_kernels_may_not_use_do_not_count(cap, expected, monkeypatch):
+    monkeypatch.setattr("torch.cpu._is_vnni_supported", lambda: True)
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap)
+    assert (compat.cpu_has_vnni(), compat.cpu_has_bfloat16()) == expected
