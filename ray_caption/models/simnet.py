@@ -4,6 +4,7 @@ A part that the settings switch off is None, as in the rows of the paper's Table
 Names that end in `gates` are the LSTM's pre-activations. `gate` alone is the merging gate.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,8 @@ class Encoded(NamedTuple):
 
     cells: Tensor
     """V, (B, k, g)."""
-    mean_cell: Tensor
+    image_gates: Tensor | None
+    """Without input attention, the LSTM sees the mean cell at every step. This is its share of the gates, (B, 4d)."""
     topics: Tensor
     """T, (B, m, e)."""
     input_keys: Tensor | None
@@ -83,18 +85,31 @@ class SimNet(nn.Module):
         embedded = self.embed(topics)
         attentions = [(self.input_attention, cells), (self.output_attention, cells), (self.topic_attention, embedded)]
         keys = (attention.key(values) if attention else None for attention, values in attentions)
-        return Encoded(cells, cells.mean(dim=1), embedded, *keys)
+        image_weight = self.recurrent_gates.weight[:, : self.settings.grid_size]
+        image_gates = None if self.input_attention else F.linear(cells.mean(dim=1), image_weight)
+        return Encoded(cells, image_gates, embedded, *keys)
+
+    def input_gates(self, encoded: Encoded, rows: Rows, words: Tensor) -> Tensor:
+        """The share of the LSTM's gates that does not depend on its state."""
+        gates = self.word_gates(self.dropout(self.embed(words)))
+        return gates if encoded.image_gates is None else gates + encoded.image_gates.index_select(0, rows.images)
+
+    @property
+    def recurrent_weight(self) -> Tensor:
+        """The weights of the rest."""
+        weight = self.recurrent_gates.weight
+        return weight if self.input_attention else weight[:, self.settings.grid_size :]
 
     def recur(
-        self, encoded: Encoded, rows: Rows, state: State, word_gates: Tensor, recurrent_gates: Layer
+        self, encoded: Encoded, rows: Rows, state: State, input_gates: Tensor, recurrent_gates: Layer
     ) -> tuple[State, dict[str, Tensor]]:
         """Input attention (Eq. 2-4), then the LSTM (Eq. 5)."""
         (hidden, memory), weights = state, {}
+        inputs = hidden
         if self.input_attention:
             seen, weights["input"] = self.input_attention(hidden, encoded.input_keys, encoded.cells, rows)
-        else:
-            seen = encoded.mean_cell.index_select(0, rows.images)
-        return lstm_update(word_gates + recurrent_gates(torch.cat([seen, hidden], dim=1)), memory), weights
+            inputs = torch.cat([seen, hidden], dim=1)
+        return lstm_update(input_gates + recurrent_gates(inputs), memory), weights
 
     def predict(self, encoded: Encoded, rows: Rows, hidden: Tensor) -> Prediction:
         """Topic attention (Eq. 10-13), output attention (Eq. 6-8), the gate, and the logits of Eq. 18."""
@@ -133,8 +148,8 @@ class SimNet(nn.Module):
 
     def step(self, encoded: Encoded, state: State, words: Tensor) -> Step:
         rows = Rows.evenly(len(encoded.cells), len(words), words.device)
-        word_gates = self.word_gates(self.dropout(self.embed(words)))
-        state, input_weights = self.recur(encoded, rows, state, word_gates, self.recurrent_gates)
+        recurrent_gates = functools.partial(F.linear, weight=self.recurrent_weight)
+        state, input_weights = self.recur(encoded, rows, state, self.input_gates(encoded, rows, words), recurrent_gates)
         logits, output_weights, _ = self.predict(encoded, rows, state[0])
         return Step(widen(logits).log_softmax(dim=1), state, input_weights | output_weights)
 
@@ -142,21 +157,13 @@ class SimNet(nn.Module):
         encoded = self.encode(grids, topics)
         sizes = words.batch_sizes.tolist()
         all_rows = rows.over_time(sizes)
-        input_gates = self.word_gates(self.dropout(self.embed(words.data)))
-        weight = self.recurrent_gates.weight
-        if not self.input_attention:
-            # The LSTM sees the same mean cell at every step, so that half of the product leaves the time loop.
-            image_weight, weight = weight.split([self.settings.grid_size, self.settings.hidden_size], dim=1)
-            input_gates = input_gates + F.linear(encoded.mean_cell, image_weight).index_select(0, all_rows.images)
-        recurrent_gates, input_gates = for_time_loop(weight, input_gates)
+        input_gates = self.input_gates(encoded, all_rows, words.data)
+        recurrent_gates, input_gates = for_time_loop(self.recurrent_weight, input_gates)
 
         state, hidden_states = self.start(encoded, rows.width), []
         for unfinished, gates in zip(sizes, input_gates.split(sizes), strict=True):
             state = tuple(part[:unfinished] for part in state)
-            if self.input_attention:
-                state, _ = self.recur(encoded, rows.first(unfinished), state, gates, recurrent_gates)
-            else:
-                state = lstm_update(gates + recurrent_gates(state[0]), state[1])
+            state, _ = self.recur(encoded, rows.first(unfinished), state, gates, recurrent_gates)
             hidden_states.append(state[0])
         # Nothing after the LSTM feeds back, so all the steps are predicted at once.
         logits, _, log_odds = self.predict(encoded, all_rows, torch.cat(hidden_states))
