@@ -55,7 +55,10 @@ def calibrate(backbone: nn.Module, pixels: Tensor) -> bytes:
 @torch.no_grad()
 def quantise(backbone: nn.Module, calibration: bytes, largest_weight: int) -> nn.Module:
     """A copy that rounds as int8 does. OpenVINO turns the marked layers into integer ones."""
-    ranges, traced = safetensors.torch.load(calibration), fx.symbolic_trace(copy.deepcopy(backbone))
+    ranges = safetensors.torch.load(calibration)
+    # Rounding replaces a layer's weights and never writes to them, so the copy can share them.
+    shared = {id(weight): weight for weight in backbone.parameters()}
+    traced = fx.symbolic_trace(copy.deepcopy(backbone, shared))
     graph = traced.graph
     for node in list(graph.nodes):
         readers = [user for user in node.users if user.op == "call_module" and user.target in ranges]
