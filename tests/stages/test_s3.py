@@ -192,6 +192,7 @@ def test_a_part_replaced_while_it_is_read_is_read_again(bucket, s3_server, aws, 
         assert read(f"{bucket}/part").column_names == ["new"]
 
 
+@needs_minio
 def test_a_profile_supplies_the_keys(bucket, aws, tmp_path):
     (tmp_path / "credentials").write_text(f"[lab]\naws_access_key_id={KEY}\naws_secret_access_key={SECRET}\n")
     aws(AWS_ACCESS_KEY_ID="", AWS_SECRET_ACCESS_KEY="")

@@ -23,7 +23,8 @@ def test_a_subject_sixteen_times_rarer_weighs_more(balance, ratio):
 
 
 def test_each_images_loss_is_multiplied_by_its_weight(trained_work):
-    task, _ = make_task(WorkDir.open(trained_work), ModelSettings(**SIZES), TrainSettings(balance=1))
+    settings = ModelSettings(**SIZES, gate_penalty=0)  # A penalty is not weighted.
+    task, _ = make_task(WorkDir.open(trained_work), settings, TrainSettings(balance=1))
     model = CaptioningModel(task.description)
 
     def loss(*images):
