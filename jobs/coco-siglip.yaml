@@ -1,4 +1,5 @@
-# The first of the two jobs that make the starter model, from all or part of COCO in Karpathy's layout. starter.yaml is the second.
+# The first of the two jobs that make the bundled model `siglip`, from all or part of COCO in Karpathy's layout.
+# coco-siglip-second.yaml is the second.
 #   ray-caption run jobs/coco-siglip.yaml --set prepare.datasets=FOLDER/dataset_coco.json
 workdir: work/coco-siglip
 
@@ -19,7 +20,7 @@ model:
   visual_attention_size: 96
   topics: 5
   dropout: 0.3
-  gate_penalty: 0  # As the starter was made. For a model of your own, take this line out and skip starter.yaml.
+  gate_penalty: 0  # As `siglip` was made. For a model of your own, take this line out and skip the second job.
 
 train:
   balance: 0.25

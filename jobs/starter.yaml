@@ -1,16 +1,29 @@
-# The second of the two jobs that make the starter model, `siglip`. The first, coco-siglip.yaml, ends with its gate stuck at 1,
-# which shuts out the attention over the grid. A high temperature brings the gate back, and two more epochs teach that attention.
-#   ray-caption train work/coco-siglip --config jobs/starter.yaml
-workdir: work/coco-siglip
+# How the starter model, `siglip-fast`, is made, from all or part of COCO in Karpathy's layout.
+#   ray-caption run jobs/starter.yaml --set prepare.datasets=FOLDER/dataset_coco.json
+workdir: work/coco-siglip-fast
+
+prepare:
+  datasets: coco/dataset_coco.json
+  min_count: 10  # Fewer words make the model smaller, and each step of the search cheaper.
+
+extract:
+  backbone: google/siglip-base-patch16-224
+  size: 160  # Half the tokens of 224. At 128, SigLIP no longer sees what is there.
+  grid: 5
+  precision: int8  # For CPUs. On GPUs, add --set extract.precision=auto.
+
+topics:
+  folds: 3
+  epochs: 2
 
 model:
-  gate_temperature: 50
-  gate_penalty: 0
+  visual_attention_size: 96
+  topics: 5
+  dropout: 0.2
 
 train:
-  name: starter
-  start_from: work/coco-siglip/runs/default/model
   balance: 0.25
-  epochs: 2
+  epochs: 3
   batch_size: 32
-  learning_rate: 2e-3
+  learning_rate: 3e-3
+  gate_warm_up: 0.1

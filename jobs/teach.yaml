@@ -10,12 +10,12 @@ prepare:
   min_count: 2
 
 extract:
-  model: siglip
+  model: siglip-fast
 
 topics:
 
 train:
-  start_from: siglip
+  start_from: siglip-fast
   learning_rate: 2e-3
 
 caption:

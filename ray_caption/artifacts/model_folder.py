@@ -16,7 +16,7 @@ from ray_caption.errors import InputError
 from ray_caption.storage import files
 from ray_caption.storage.documents import Document, fingerprint
 
-STARTER_MODEL = "siglip"
+STARTER_MODEL = "siglip-fast"
 DESCRIPTION_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
 CALIBRATION_FILE, CONFIDENCE_FILE, CARD_FILE = "calibration.safetensors", "confidence.safetensors", "README.md"
 MODEL_FILES = (DESCRIPTION_FILE, WEIGHTS_FILE, CALIBRATION_FILE, CONFIDENCE_FILE, CARD_FILE)

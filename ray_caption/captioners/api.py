@@ -8,7 +8,6 @@ import numpy as np
 from PIL import Image
 
 from ray_caption.artifacts.caption_output import free_name
-from ray_caption.artifacts.model_folder import STARTER_MODEL
 from ray_caption.captioners.caption import Caption
 from ray_caption.captioners.loaded_model import ImageLike, LoadedModel
 from ray_caption.config.keywords import CaptionerKeywords
@@ -18,6 +17,7 @@ from ray_caption.errors import InputError
 from ray_caption.storage import files
 
 _BATCH = 32
+_DEFAULT_MODEL = "siglip"  # Not the starter: these classes have no output that would keep a program on its model.
 
 
 class ImageError(InputError):
@@ -44,7 +44,7 @@ class Captioner:
 
     def __init__(
         self,
-        model: files.PathLike | Sequence[files.PathLike] = STARTER_MODEL,
+        model: files.PathLike | Sequence[files.PathLike] = _DEFAULT_MODEL,
         *,
         device: str | None = None,
         precision: str = "auto",
@@ -97,7 +97,7 @@ class BatchCaptioner:
 
     def __init__(
         self,
-        model: files.PathLike | Sequence[files.PathLike] = STARTER_MODEL,
+        model: files.PathLike | Sequence[files.PathLike] = _DEFAULT_MODEL,
         *,
         column: str = "image",
         **settings: Any,

@@ -82,7 +82,8 @@ def _load_trained(names: list[str], named: bool, stored: ModelChoice | None, out
     if stored is None or output is None:
         return list(map(load_model, names))
     retired = {name: model_id for name in names for model_id in stored.models if model_id in retired_models(name)}
-    for name in retired:
+    began_with_another_starter = not named and not stored.names and stored.models != [load_model(STARTER_MODEL).id]
+    for name in ["starter"] if began_with_another_starter else retired:
         log.info(
             "This output goes on with its copy of an earlier %s. `upgrade=True` redoes its rows with today's.", name
         )

@@ -39,7 +39,7 @@ def test_half_a_file_is_named(folder, name):
 
 
 def test_an_unknown_model_gets_the_bundled_names():
-    with pytest.raises(InputError, match=r"bundled model \(resnet50, siglip\)"):
+    with pytest.raises(InputError, match=r"bundled model \(resnet50, siglip, siglip-fast\)"):
         load_model("resnet5")
 
 

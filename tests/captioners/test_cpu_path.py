@@ -141,10 +141,11 @@ def test_the_bundled_models_in_int8(name, backbone_of, tmp_path, caplog):
     assert load_model(str(next((tmp_path / "out/_model").iterdir()))).calibration
 
 
-def test_the_starter_doubts_what_it_never_learned(backbone_of, tmp_path):
-    backbone_of("siglip")
+@pytest.mark.parametrize("model", ["siglip", "siglip-fast"])
+def test_a_siglip_model_doubts_what_it_never_learned(model, backbone_of, tmp_path):
+    backbone_of(model)
     known = [str(SAMPLES / name) for name in ("chelsea.png", "motorcycle_left.png")]
     unknown = [str(SAMPLES / name) for name in ("rocket.jpg", "page.png", "logo.png")]
-    assert local.caption([*known, *unknown], tmp_path / "out").doubtful == len(unknown)
+    assert local.caption([*known, *unknown], tmp_path / "out", model=model).doubtful == len(unknown)
     confidence = pd.read_parquet(tmp_path / "out").set_index("uri").confidence
     assert confidence[known].min() > confidence[unknown].max()

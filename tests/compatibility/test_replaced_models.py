@@ -40,18 +40,18 @@ def begun(begun_folder, monkeypatch):
 def test_an_output_goes_on_with_its_copy_and_mentions_the_upgrade(begun, caplog, output, named):
     caplog.set_level(logging.INFO, "ray_caption")
     (earlier,) = set(pd.read_parquet(output).model_id)
-    name = named.get("model", "siglip")
-    assert earlier in retired_models(name) and earlier != load_model(name).id
+    then, now = named.get("model", "siglip"), named.get("model", "siglip-fast")
+    assert earlier in retired_models(then) and earlier != load_model(now).id
     assert local.caption("data/photos", output, limit=3, precision="float32", **named).planned < 3
     assert list(pd.read_parquet(output).model_id) == [earlier] * 3 and "`upgrade=True`" in caplog.text
     local.caption("data/photos", output, limit=3, precision="float32", upgrade=True, **named)
     rows = pd.read_parquet(output)
-    assert list(rows.model_id) == [load_model(name).id] * 3
+    assert list(rows.model_id) == [load_model(now).id] * 3
 
 
 def test_a_run_that_started_from_it_resumes(begun):
     steps = []
-    local.extract("work", model="siglip")  # As a job file would. It stores the new starter's topics.
+    local.extract("work", model="siglip")  # As a job file would. It stores the new model's topics.
     executor = local.Watched(on_step=lambda step, _: steps.append(step))
     trained = local.train("work", executor, start_from="siglip", epochs=1, batch_size=2)
     described = load_model(trained.model).description

@@ -141,15 +141,17 @@ def test_other_settings_are_refused_by_name(caption, photos, out, other_model):
 
 
 def test_an_output_keeps_its_model_when_the_starter_changes(
-    executor, photos, out, tiny_model, other_model, monkeypatch
+    executor, photos, out, tiny_model, other_model, monkeypatch, caplog
 ):
+    caplog.set_level("INFO", "ray_caption")
     monkeypatch.setattr("ray_caption.captioners.choice.STARTER_MODEL", str(other_model))
     local.caption(photos, out, beam_size=2)
     (first,) = set(rows(out).model_id)
+    assert local.caption(photos, out).planned == 0 and "earlier starter" not in caplog.text
     shutil.rmtree(other_model)
     monkeypatch.setattr("ray_caption.captioners.choice.STARTER_MODEL", str(tiny_model))
     write_photos(photos, [20])
-    assert local.caption(photos, out).succeeded == 1
+    assert local.caption(photos, out).succeeded == 1 and "earlier starter" in caplog.text
     assert set(rows(out).model_id) == {first}
     assert local.caption(photos, out, upgrade=True).succeeded == 21
     assert first not in set(rows(out).model_id)
