@@ -16,7 +16,8 @@ from ray_caption.artifacts.backbone_files import fetch_pinned_backbone
 from ray_caption.artifacts.model_folder import load_model
 from ray_caption.config.settings import DecodingSettings
 
-MODEL, SIZE = os.environ.get("BENCHMARK_MODEL", "resnet50"), (224, 224)
+MODEL = os.environ.get("BENCHMARK_MODEL", "resnet50")
+SIZE = (load_model(MODEL).description.backbone.preprocessing.size,) * 2
 CORES = os.cpu_count()
 
 
