@@ -27,10 +27,11 @@ class _InPlace(torch.autograd.Function):
         rows, losses = max(1, _CACHED_LOGITS // words), []
         context.gradient = logits.detach()
         for piece, right in zip(context.gradient.split(rows), targets[:, None].split(rows), strict=True):
-            scores = widen(piece).log_softmax(dim=1)
+            widened = widen(piece).contiguous()
+            scores = widened.log_softmax(dim=1)
             losses.append(-(1 - smoothing) * scores.gather(1, right)[:, 0] - smoothing * scores.mean(dim=1))
             # The gradient is the predicted distribution, less the smoothed true one.
-            predicted = widen(piece).softmax(dim=1)
+            predicted = widened.softmax(dim=1)
             predicted.scatter_(1, right, predicted.gather(1, right) - (1 - smoothing))
             torch.sub(predicted, smoothing / words, out=piece)
         return torch.cat(losses)

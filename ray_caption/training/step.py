@@ -2,12 +2,12 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ray_caption.config.settings import TrainSettings
 from ray_caption.models.devices import autocast
 from ray_caption.training import collectives
 from ray_caption.training.batches import Batch, summed_loss
+from ray_caption.training.cpu_linear import speed_up_linear_layers
 
 
 def make_optimizer(trained: nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:
@@ -26,10 +26,8 @@ class TrainStep:
         self.optimizer, self._settings, self._dtype = optimizer, settings, dtype
         self._device = next(decoder.parameters()).device
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=dtype == torch.float16)
-        if self._device.type == "cpu" and dtype == torch.bfloat16:
-            for layer in decoder.modules():
-                if isinstance(layer, nn.Linear):
-                    _use_few_shapes(layer)
+        if self._device.type == "cpu":
+            speed_up_linear_layers(decoder, dtype)
 
     def __call__(self, batch: Batch) -> Tensor:
         """Take one step on the mean per-word loss of all workers. Returns this worker's summed loss and its words."""
@@ -50,16 +48,3 @@ class TrainStep:
     @torch.no_grad()
     def weights_are_finite(self) -> bool:
         return bool(torch.stack([weights.sum() for weights in self.network.parameters()]).isfinite().all())
-
-
-def _use_few_shapes(layer: nn.Linear) -> None:
-    """Round the rows up a little. A CPU compiles a bfloat16 kernel for each new shape, and batches vary in words."""
-
-    def forward(values: Tensor) -> Tensor:
-        rows = len(values)
-        extra = -rows % (8 if rows < 256 else 32) if rows > 32 else 0
-        padded = F.pad(values, (0, 0) * (values.ndim - 1) + (0, extra)) if extra else values
-        outputs = F.linear(padded, layer.weight, layer.bias)
-        return outputs[:rows] if extra else outputs
-
-    layer.forward = forward  # type: ignore[method-assign,assignment]
