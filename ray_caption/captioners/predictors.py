@@ -148,6 +148,8 @@ class _Decoded(NamedTuple):
     found: Hypotheses
     grids: list[Tensor]
     """This and the rest have an entry for each member."""
+    evidence: list[Tensor | None]
+    """The topic extractor's, from which both the topics and the confidence come."""
     topics: list[Tensor]
     encoded: tuple[Any, ...]
 
@@ -199,10 +201,10 @@ class CaptionPredictor(_TorchPredictor):
     def _confidence(self, decoded: _Decoded) -> pa.Array:
         """An ensemble's is the mean over those of its members that have an estimate."""
         estimates = []
-        for member, grids in zip(self._members, decoded.grids, strict=True):
+        for member, grids, evidence in zip(self._members, decoded.grids, decoded.evidence, strict=True):
             if member.confidence:
                 is_frozen = member.grids_from == member.topics_from
-                seen = member.model.words_seen(grids if is_frozen else None, len(grids))
+                seen = member.model.words_seen(evidence if is_frozen else None, len(grids))
                 estimates.append(member.confidence(grids, decoded.found, seen))
         if not estimates:
             return pa.nulls(len(decoded.found.tokens), pa.float32())
@@ -211,7 +213,7 @@ class CaptionPredictor(_TorchPredictor):
     @torch.inference_mode()
     def trace(self, pixels: NDArray[np.uint8], uri: str) -> Trace:
         """Of one image. In an ensemble, the weights are the first model's."""
-        found, _, topics, encoded = self._decode(self.encode(pixels), pixels, [uri])
+        found, _, _, topics, encoded = self._decode(self.encode(pixels), pixels, [uri])
         best, tokens = found.tokens[:, 0], self._members[0].model.vocabulary.tokens
         weights = {kind: values[0].numpy() for kind, values in replay(self._ensemble, encoded, best).items()}
         words = [tokens[word] for word in best[0].tolist() if word > UNKNOWN]
@@ -220,7 +222,11 @@ class CaptionPredictor(_TorchPredictor):
     def _decode(self, by_backbone: Grids, pixels: NDArray[np.uint8], uris: Sequence[str]) -> _Decoded:
         by_backbone = {key: grids.to(self._dtype) for key, grids in by_backbone.items()}
         grids = [by_backbone[member.grids_from] for member in self._members]
-        topics = [self._topics(member, by_backbone, uris) for member in self._members]
+        evidence = [member.model.topic_evidence(by_backbone.get(member.topics_from)) for member in self._members]
+        topics = [
+            self._topics(member.model, own, len(pixels), uris)
+            for member, own in zip(self._members, evidence, strict=True)
+        ]
         encoded = tuple(
             member.model.decoder.encode(*inputs) for member, *inputs in zip(self._members, grids, topics, strict=True)
         )
@@ -230,16 +236,16 @@ class CaptionPredictor(_TorchPredictor):
             found = sample(self._ensemble, encoded, rules, self._decoding, seeds)
         else:
             found = beam_search(self._ensemble, encoded, rules, self._decoding)
-        return _Decoded(found, grids, topics, encoded)
+        return _Decoded(found, grids, evidence, topics, encoded)
 
     def _text(self, tokens: Sequence[int]) -> str:
         text = self._spell_names(self._members[0].model.vocabulary.text(tokens))
         return sentence_case(text) if self._decoding.sentence_case else text
 
-    def _topics(self, member: _Member, grids: Grids, uris: Sequence[str]) -> Tensor:
-        if not member.model.description.settings.sees_topics:
-            return torch.full((len(grids[member.grids_from]), 1), UNKNOWN, device=self._device)
+    def _topics(self, model: CaptioningModel, evidence: Tensor | None, images: int, uris: Sequence[str]) -> Tensor:
+        if not model.description.settings.sees_topics:
+            return torch.full((images, 1), UNKNOWN, device=self._device)
         if self._given is None:
-            return member.model.see_topics(grids[member.topics_from])
-        vocabulary, count = member.model.vocabulary, member.model.description.settings.topics
+            return model.best_topic_ids(evidence)
+        vocabulary, count = model.vocabulary, model.description.settings.topics
         return torch.tensor([topic_ids(vocabulary, self._given.of(uri), count) for uri in uris], device=self._device)

@@ -58,20 +58,25 @@ class CaptioningModel(nn.Module):
         data = safetensors.torch.save({name: value.cpu().contiguous() for name, value in weights.items()})
         return StoredModel(self.description.model_copy(update={"scores": scores}), data)
 
-    def see_topics(self, grids: Tensor) -> Tensor:
-        """The word ids of each image's best topics, from the frozen backbone's grids."""
-        assert self.extractor is not None
+    def topic_evidence(self, frozen_grids: Tensor | None) -> Tensor | None:
+        """The extractor's output, (B, topic words). None without an extractor, or the frozen backbone's grids."""
+        return self.extractor(frozen_grids) if self.extractor and frozen_grids is not None else None
+
+    def best_topic_ids(self, evidence: Tensor | None) -> Tensor:
+        """The word ids of each image's best topics."""
+        assert evidence is not None
         count = self.description.settings.topics
-        _, best = best_topics(self.extractor(grids), count)
+        _, best = best_topics(evidence, count)
         return self.topic_ids[best.repeat(1, -(-count // best.shape[1]))[:, :count]]
 
-    def words_seen(self, frozen_grids: Tensor | None, images: int) -> Tensor:
+    def words_seen(self, evidence: Tensor | None, images: int) -> Tensor:
         """(B, vocabulary): the extractor's probability that each image shows each word. 0 where it cannot tell."""
         seen = torch.zeros(images, len(self.vocabulary), device=self.topic_ids.device)
-        if self.extractor and frozen_grids is not None:
-            seen[:, self.topic_ids] = -torch.expm1(-self.extractor(frozen_grids).float())
+        if evidence is not None:
+            seen[:, self.topic_ids] = -torch.expm1(-evidence.float())
         return seen
 
     def caption(self, grids: Tensor, decoding: DecodingSettings, topics: Tensor | None = None) -> Hypotheses:
-        encoded = self.decoder.encode(grids, self.see_topics(grids) if topics is None else topics)
-        return beam_search(self.decoder, encoded, self.rules, decoding)
+        if topics is None:
+            topics = self.best_topic_ids(self.topic_evidence(grids))
+        return beam_search(self.decoder, self.decoder.encode(grids, topics), self.rules, decoding)

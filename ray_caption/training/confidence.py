@@ -72,7 +72,7 @@ def _validate(
     signals, ciders = [], []
     for images, grids in reader.batches(task.validation):
         found = model.caption(grids, DecodingSettings(), torch.tensor(task.topics[images]))
-        seen = model.words_seen(None if reader.reads_photos else grids, len(grids))
+        seen = model.words_seen(model.topic_evidence(None if reader.reads_photos else grids), len(grids))
         signals.append(confidence.signals(grids, found, seen))
         for image, tokens in zip(images, found.tokens[:, 0].tolist(), strict=True):
             ciders += cider([tokenize(model.vocabulary.text(tokens))], list(map(tokenize, task.captions[image])))
