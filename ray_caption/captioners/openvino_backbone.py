@@ -20,6 +20,7 @@ from ray_caption.batch.devices import is_transformer
 from ray_caption.captioners.int8 import FULL_WEIGHT, SAFE_WEIGHT, linear_layers_as_convolutions, quantise
 from ray_caption.models.backbone import Backbone
 from ray_caption.models.compat import cpu_has_bfloat16, cpu_has_vnni
+from ray_caption.progress import log
 from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
 
@@ -57,6 +58,7 @@ def compile_backbone(
         with _one_at_a_time(cached.parent):
             compiled = from_cache()
             if compiled is None:
+                log.info("Compiling the backbone for this processor. That is done once, and can take a minute.")
                 compiled = core.compile_model(_convert(source, calibration), "CPU", options)
                 with suppress(OSError):  # A read-only home only costs time.
                     files.write_bytes(str(cached.absolute()), compiled.export_model().getvalue())

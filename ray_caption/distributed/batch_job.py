@@ -1,6 +1,7 @@
 """The Ray Data job of `extract` and `caption`: CPU tasks read and decode, a pool of actors runs the model."""
 
 import gc
+import logging
 import math
 import sys
 import threading
@@ -50,6 +51,7 @@ class _ModelActor:
         self._shared_work, self._device_config = shared_work, device_config
         self._predict: Callable[[pa.Table], pa.Table] | None = None
         self._warnings = BufferingHandler(sys.maxsize)
+        self._warnings.setLevel(logging.WARNING)
         log.addHandler(self._warnings)
         keep_freed_memory()
 
@@ -229,5 +231,6 @@ def _configure(context: ray.data.DataContext, pool: Pool, block_bytes: int) -> N
     context.raise_original_map_exception = True  # Ray's wrapper loses a worker's own error on its way to the driver.
     context.max_consecutive_actor_init_deaths = 10 * pool.workers  # Spot machines also go during start-up.
     # Left alone, fast loaders would fill the whole object store ahead of the actors.
+    # With room for only a block each, Ray leaves actors idle.
     ahead = max(_BLOCKS_AHEAD[pool.device] * (pool.workers + pool.feeders) * block_bytes, 256 * 2**20)
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead)

@@ -76,6 +76,13 @@ def test_the_compiled_form_is_reused_and_a_damaged_one_rebuilt(source, cache, mo
     assert not caplog.records
 
 
+def test_only_the_first_start_says_that_it_compiles(source, cache, caplog):
+    caplog.set_level("INFO", "ray_caption")
+    for _ in range(2):
+        grid_encoder(source, DeviceConfig("cpu", "float32"))
+    assert caplog.text.count("Compiling the backbone") == 1
+
+
 def test_actors_that_start_together_convert_once(source, cache, monkeypatch, caplog):
     convert, calls = openvino_backbone._convert, []
     monkeypatch.setattr(openvino_backbone, "_convert", lambda *given: calls.append(given) or convert(*given))
