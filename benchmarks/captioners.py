@@ -1,7 +1,6 @@
-"""The ways of captioning a folder that `benchmarks.captioning` compares. Each returns its steady images a second."""
+"""What `benchmarks.captioning` sets beside `caption`. Each returns its steady images a second."""
 
 import os
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -10,7 +9,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-import ray_caption
 from benchmarks.pairs import Clock
 from ray_caption.artifacts.backbone_files import fetch_pinned_backbone
 from ray_caption.artifacts.model_folder import load_model
@@ -82,14 +80,6 @@ def data_loader(folder: str, batch_size: int, loaders: int) -> float:
     clock, captioner = Clock(), EagerCaptioner(CORES)
     for pixels in DataLoader(Photos(folder), batch_size, num_workers=loaders):
         clock.add(len(captioner({"image": pixels.numpy()})["caption"]))
-    return clock.rate()
-
-
-def product(folder: str, precision: str) -> float:
-    clock = Clock()
-    clock.follow_meter("Working")
-    with tempfile.TemporaryDirectory() as output:
-        assert not ray_caption.caption(folder, output, model=MODEL, precision=precision).failed
     return clock.rate()
 
 

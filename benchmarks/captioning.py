@@ -7,21 +7,14 @@ import argparse
 import functools
 import itertools
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
 from benchmarks.pairs import in_fresh_process, print_ratio, take_turns
+from benchmarks.steady_job import SPARE_PHOTOS, copies
 
 # Each baseline's function, and what it is tried with besides the batch size.
 BASELINES = {"Ray's recipe": ("ray_recipe", [()]), "DataLoader loop": ("data_loader", [(0,), (1,)])}
-
-
-def copies(photos: Path, folder: Path, count: int) -> Path:
-    folder.mkdir()
-    for number, photo in zip(range(count), itertools.cycle(sorted(photos.glob("*.jpg")))):
-        shutil.copy(photo, folder / f"{number:06d}.jpg")
-    return folder
 
 
 def run(name: str, *arguments: object) -> float:
@@ -39,7 +32,9 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.update(BENCHMARK_MODEL=options.model, RAY_ADDRESS="local")
     with tempfile.TemporaryDirectory() as scratch:
-        few, more, most = (copies(options.photos, Path(scratch, str(n)), n * options.images) for n in (1, 3, 7))
+        few = copies(options.photos, Path(scratch, "few"), options.images)
+        many = copies(options.photos, Path(scratch, "many"), 7 * options.images + SPARE_PHOTOS)
+        product = functools.partial(in_fresh_process, "benchmarks.steady_job:rate", many)
         contenders = {}
         for label, (name, extras) in BASELINES.items():
             tried = [(size, *extra) for size in options.batch_sizes for extra in extras]
@@ -47,8 +42,8 @@ def main() -> None:
             print(f"{label}, by batch size and loader processes: {rates}", flush=True)
             contenders[label] = functools.partial(run, name, few, *max(rates, key=rates.__getitem__))
         if options.float32:
-            contenders["caption, float32"] = functools.partial(run, "product", more, "float32")
-        contenders["caption"] = functools.partial(run, "product", most, "auto")
+            contenders["caption, float32"] = functools.partial(product, 3 * options.images, options.model, "float32")
+        contenders["caption"] = functools.partial(product, 7 * options.images, options.model)
         contenders["backbone alone"] = functools.partial(run, "backbone_alone", few, 15)
         figures = take_turns(contenders, options.rounds, "images/s")
     products = [name for name in figures if name.startswith("caption")]

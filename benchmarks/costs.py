@@ -10,31 +10,14 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
-from benchmarks.captioning import copies
-from benchmarks.pairs import Clock, in_fresh_process, print_ratio, take_turns
+from benchmarks.pairs import in_fresh_process, print_ratio, take_turns
 from benchmarks.release import TODAY, unpack_release
+from benchmarks.steady_job import CORES, SPARE_PHOTOS, copies
 from benchmarks.vision_language import MODEL
 
-CORES = os.cpu_count()
-# Enough for three blocks a worker or more, on two cores. The bundled models' jobs are too large to run without Ray.
+# Enough for three blocks a worker or more, on two cores.
 IMAGES = {"siglip": 224, "siglip-fast": 416, "resnet50": 828, f"hf:{MODEL}": 24}
-RELEASED, RELEASED_IMAGES = "the release's siglip", 414
-
-
-def steady_rate(folder: str, model: str) -> float:
-    """Of `caption` at its defaults, between the workers' first blocks and their last."""
-    import ray_caption
-
-    clock = Clock()
-    clock.follow_meter("Working")
-    with tempfile.TemporaryDirectory() as output:
-        assert not ray_caption.caption(folder, output, model=model).failed
-    reached = {done: time for time, done in reversed(clock.marks) if done}
-    marks, workers = sorted(reached.items()), 1 if model.startswith("hf:") else CORES
-    images, seconds = np.mean(marks[-workers:], axis=0) - np.mean(marks[:workers], axis=0)
-    return images / seconds
+RELEASED, RELEASED_IMAGES = "the release's siglip", 483
 
 
 def main() -> None:
@@ -46,10 +29,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         release = unpack_release(Path(scratch, "release"))
         (release / "benchmarks").symlink_to(TODAY / "benchmarks")
+        folder = copies(options.photos, Path(scratch, "photos"), max(IMAGES.values()) + SPARE_PHOTOS)
 
         def contender(code: Path, model: str, images: int) -> functools.partial[float]:
-            folder = copies(options.photos, Path(scratch, str(images)), images)
-            return functools.partial(in_fresh_process, "benchmarks.costs:steady_rate", folder, model, code=code)
+            return functools.partial(in_fresh_process, "benchmarks.steady_job:rate", folder, images, model, code=code)
 
         contenders = {RELEASED: contender(release, "siglip", RELEASED_IMAGES)}
         contenders |= {model: contender(TODAY, model, images) for model, images in IMAGES.items()}
