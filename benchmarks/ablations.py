@@ -16,7 +16,7 @@ from ray_caption.artifacts.model_folder import load_model
 from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.config.job_file import load_job, parse_assignment
 from ray_caption.config.settings import Job
-from ray_caption.distributed.scope import ray_scope
+from ray_caption.distributed.cluster.scope import ray_scope
 from ray_caption.metrics.scores import cider_by_image, interval
 from ray_caption.storage import files
 from tests.support.ablation_rows import ROWS

@@ -25,8 +25,8 @@ class EagerCaptioner:
     def __init__(self, threads: int) -> None:
         import torch
 
-        from ray_caption.captioners.grid_encoder import torch_encoder
-        from ray_caption.distributed.malloc import keep_freed_memory
+        from ray_caption.captioners.encoding.grid_encoder import torch_encoder
+        from ray_caption.distributed.cluster.runtime import keep_freed_memory
         from ray_caption.models.captioning_model import CaptioningModel
 
         torch.set_num_threads(threads)
@@ -45,9 +45,9 @@ class EagerCaptioner:
 def ray_recipe(folder: str, batch_size: int) -> float:
     import ray.data
 
-    from ray_caption.distributed.ray_logging import quiet_context
-    from ray_caption.distributed.runtime import connect
-    from ray_caption.distributed.scope import ray_scope
+    from ray_caption.distributed.cluster.ray_logging import quiet_context
+    from ray_caption.distributed.cluster.runtime import connect
+    from ray_caption.distributed.cluster.scope import ray_scope
 
     clock = Clock()
     with ray_scope():
@@ -92,8 +92,8 @@ def _backbone_on_one_core(folder: str, seconds: float) -> float:
     import torch
 
     from ray_caption.batch.devices import DeviceConfig
-    from ray_caption.captioners.grid_encoder import grid_encoder
-    from ray_caption.distributed.malloc import keep_freed_memory
+    from ray_caption.captioners.encoding.grid_encoder import grid_encoder
+    from ray_caption.distributed.cluster.runtime import keep_freed_memory
 
     torch.set_num_threads(1)
     keep_freed_memory()

@@ -22,8 +22,8 @@ import pyarrow as pa
 import ray_caption
 from ray_caption.artifacts.batch_run import BatchRun
 from ray_caption.batch import writer
-from ray_caption.distributed.runtime import connect
-from ray_caption.distributed.scope import ray_scope
+from ray_caption.distributed.cluster.runtime import connect
+from ray_caption.distributed.cluster.scope import ray_scope
 from ray_caption.storage.tables import CORPUS, conform, read_parquet, write_parquet
 from tests.support import stub_model
 from tests.support.collection import write_shards, write_tiny_model

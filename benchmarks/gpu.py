@@ -23,13 +23,13 @@ from benchmarks.pairs import print_ratio, take_turns
 from ray_caption.artifacts.backbone_files import BackboneFiles
 from ray_caption.artifacts.model_folder import StoredModel, load_model
 from ray_caption.batch.devices import GPU_BATCH, DeviceConfig, choose_precision
-from ray_caption.captioners.grid_encoder import grid_encoder, torch_encoder
+from ray_caption.captioners.encoding.grid_encoder import grid_encoder, torch_encoder
 from ray_caption.captioners.predictors import CaptionPredictor, FeaturePredictor
 from ray_caption.config.settings import DecodingSettings, TrainSettings
 from ray_caption.models.captioning_model import CaptioningModel
 from ray_caption.models.devices import autocast, half_type
-from ray_caption.training.batches import make_batch
-from ray_caption.training.step import TrainStep
+from ray_caption.training.loop.batches import make_batch
+from ray_caption.training.loop.step import TrainStep
 from tests.support import textbook
 
 CPU = torch.device("cpu")

@@ -16,7 +16,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ray_caption.artifacts.caption_output import RECIPE_FILE, Recipe, caption_table_with
+from ray_caption.artifacts.caption_output import caption_table_with
+from ray_caption.artifacts.recipe import RECIPE_FILE, Recipe
 
 _PART_ROWS = 10_000
 

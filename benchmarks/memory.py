@@ -15,7 +15,8 @@ import pyarrow as pa
 
 from benchmarks.rerun import RUN_ID, uris
 from benchmarks.scale import run_measured
-from ray_caption.artifacts.caption_output import RECIPE_FILE, Recipe, caption_table_with
+from ray_caption.artifacts.caption_output import caption_table_with
+from ray_caption.artifacts.recipe import RECIPE_FILE, Recipe
 from ray_caption.config.settings import DecodingSettings
 
 CAPTIONS_EACH = 5

@@ -16,7 +16,7 @@ from ray_caption.artifacts.model_folder import bundled_models, load_model
 from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.trained import TrainedCaptioner
 from ray_caption.config.settings import BatchSettings, DecodingSettings
-from ray_caption.distributed.malloc import keep_freed_memory
+from ray_caption.distributed.cluster.runtime import keep_freed_memory
 from ray_caption.images.decoding import decode_image
 from ray_caption.images.loading import as_batch
 

@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ray_caption.artifacts.caption_output import RECIPE_FILE, Recipe
 from ray_caption.artifacts.model_folder import load_model
+from ray_caption.artifacts.recipe import RECIPE_FILE, Recipe
 from ray_caption.batch.plan import Plan
 from ray_caption.batch.predictor import ImageWork
 from ray_caption.config.settings import CaptionSettings, DecodingSettings

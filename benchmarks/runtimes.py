@@ -15,8 +15,8 @@ import torch
 from benchmarks.pairs import take_turns
 from ray_caption.artifacts.backbone_files import fetch_pinned_backbone
 from ray_caption.artifacts.model_folder import load_model
-from ray_caption.captioners.grid_encoder import torch_encoder
-from ray_caption.captioners.openvino_backbone import compile_backbone
+from ray_caption.captioners.encoding.grid_encoder import torch_encoder
+from ray_caption.captioners.encoding.openvino_backbone import compile_backbone
 from ray_caption.models.backbone import Backbone
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 224, 224, 3), dtype=np.uint8)

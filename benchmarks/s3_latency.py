@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ray_caption
-from ray_caption.distributed.runtime import connect
-from ray_caption.distributed.scope import ray_scope
+from ray_caption.distributed.cluster.runtime import connect
+from ray_caption.distributed.cluster.scope import ray_scope
 from ray_caption.storage import s3
 from tests.support.collection import DISTINCT_IMAGES, photo, write_tiny_model
 from tests.support.proxy import proxy

@@ -20,13 +20,13 @@ import ray_caption
 from benchmarks.pairs import Clock, in_fresh_process, print_ratio, take_turns
 from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.config.settings import ModelSettings, TrainSettings
-from ray_caption.distributed.malloc import keep_freed_memory
+from ray_caption.distributed.cluster.runtime import keep_freed_memory
 from ray_caption.models.captioning_model import CaptioningModel
 from ray_caption.models.devices import autocast, half_type, type_name
 from ray_caption.storage import files
-from ray_caption.training.batches import encode_caption, make_batch, summed_loss
-from ray_caption.training.step import TrainStep
-from ray_caption.training.task_builder import make_task
+from ray_caption.training.loop.batches import encode_caption, make_batch, summed_loss
+from ray_caption.training.loop.step import TrainStep
+from ray_caption.training.runs.task_builder import make_task
 from tests.support import textbook
 
 CAPTIONS_AN_IMAGE = 5

@@ -22,7 +22,7 @@ from pathlib import Path
 
 from ray.cluster_utils import Cluster
 
-from ray_caption.distributed.private_cluster import environment, loopback_only, no_cloud_probe
+from ray_caption.distributed.cluster.private_cluster import environment, loopback_only, no_cloud_probe
 from ray_caption.storage import s3
 
 BUCKET = "rehearsal"

@@ -10,7 +10,7 @@ from ray_caption.errors import InputError, RayCaptionError, TemporaryError
 
 if TYPE_CHECKING:
     from ray_caption.captioners.api import BatchCaptioner, Captioner
-    from ray_caption.captioners.caption import Caption
+    from ray_caption.captioners.spec import Caption
     from ray_caption.stages.analyse import analyse
     from ray_caption.stages.caption import caption
     from ray_caption.stages.check import check

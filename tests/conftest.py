@@ -125,8 +125,8 @@ def tiny_model(tmp_path_factory, tiny_backbone):
 @pytest.fixture(scope="session")
 def ray_cluster():
     """The product's own private Ray, started once."""
-    from ray_caption.distributed.runtime import connect
-    from ray_caption.distributed.scope import ray_scope
+    from ray_caption.distributed.cluster.runtime import connect
+    from ray_caption.distributed.cluster.scope import ray_scope
 
     with ray_scope():
         connect()

@@ -1,93 +1,21 @@
-"""A caption output folder: its rows, and the record of how they are made."""
+"""A caption output folder: its rows and their columns."""
 
 from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import BaseModel
 
+from ray_caption.artifacts.recipe import RECIPE_FILE, Recipe
 from ray_caption.artifacts.training_set import find_mark
-from ray_caption.config.settings import DEFAULT_MIN_CONFIDENCE, DecodingSettings
 from ray_caption.errors import InputError
 from ray_caption.progress import log
 from ray_caption.storage import files
-from ray_caption.storage.documents import Document, fingerprint
 from ray_caption.storage.tables import CAPTIONS, PartTable, read_parquet
 
-RECIPE_FILE = "_captions.json"
 _MAX_SMALL_PARTS = 8
 _MODEL_COLUMNS = {"confidence": pa.float32(), "embedding": pa.list_(pa.float32())}
 _MARK = b"ray_caption.column"
 """In a field's metadata, it tells those two from a list's columns of the same names."""
-
-
-class PromptedRecipe(BaseModel):
-    """All that decides the captions of an hf:, openai: or python: model. It has neither a server nor a key."""
-
-    name: str
-    revision: str | None
-    """The hub's commit, a hash of the model's folder, or the `version` of a user's own captioner."""
-    prompt: str | None
-    max_tokens: int
-    image_size: int
-    tiles: bool
-
-    @property
-    def id(self) -> str:
-        # The same weights in another folder are the same model.
-        name = "hf:" if self.name.startswith("hf:") else self.name
-        return fingerprint(name, self.revision, self.prompt, self.max_tokens, self.image_size, self.tiles)
-
-
-class ModelChoice(BaseModel):
-    """A model, or an ensemble, as an output records it."""
-
-    models: list[str]
-    """The id of the model, or of each in an ensemble. Copies of trained ones are kept in the output."""
-    names: list[str]
-    """The models as they were named; empty for the starter model."""
-    prompted: PromptedRecipe | None = None
-
-    @property
-    def model_id(self) -> str:
-        return ensemble_id(self.models)
-
-    def describe_names(self) -> str:
-        return ", ".join(self.names) or "the starter"
-
-    def describe_model(self) -> str:
-        return f"{self.model_id} ({self.describe_names()})"
-
-
-class Recipe(ModelChoice, Document):
-    """How an output's captions are made. A later run goes on in the same way, or is refused."""
-
-    topics: str | None = None
-    """The table that topics are taken from, in place of the models' extractors."""
-    upper_bound: bool = False
-    decoding: DecodingSettings
-    stale_before: str = ""
-    """Rows from runs before this one were made by an earlier recipe, and are due to be replaced."""
-    min_confidence: float = DEFAULT_MIN_CONFIDENCE
-    input_root: str | None = None
-    """The folder that holds all the folders named as input so far. None if that is not known."""
-    fallback: ModelChoice | None = None
-    """The model that redoes the rows below `min_confidence`."""
-    max_fallback_share: float = 1
-    embeddings: bool = False
-
-    @property
-    def choices(self) -> list[ModelChoice]:
-        return [self, self.fallback] if self.fallback else [self]
-
-
-def ensemble_id(model_ids: Sequence[str]) -> str:
-    return model_ids[0] if len(model_ids) == 1 else fingerprint(sorted(model_ids))
-
-
-def warn_of_upper_bound(recipe: Recipe) -> None:
-    if recipe.upper_bound:
-        log.warning("these captions were made with ground-truth topics, so their scores are an upper bound")
 
 
 def model_copy_folder(output: str, model_id: str) -> str:

@@ -11,6 +11,7 @@ RUN_FILE, CHECKPOINT_FILE, MODEL_FOLDER = "run.json", "checkpoint.safetensors", 
 CURVES_FOLDER, SEARCH_FILE = "tensorboard", "search.json"
 PAUSE_FILE = "_ray/pause"
 """While it exists, the workers stop at the end of an epoch."""
+HOW_TO_RESTART = "Use another `name`, or start again with `overwrite=True`."
 
 PhaseName = Literal["frozen", "fine_tuned", "self_critical"]
 

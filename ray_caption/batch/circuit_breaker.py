@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from ray_caption.artifacts.batch_run import BatchRun
 from ray_caption.batch.plan import Backlog
 from ray_caption.errors import RayCaptionError, TemporaryError
-from ray_caption.images.urls import host_of
+from ray_caption.sources.urls import host_of
 from ray_caption.storage.tables import ErrorKind
 
 HANDFUL = 10

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_caption.artifacts.batch_run import BatchRun, FallbackCounts, State
-from ray_caption.artifacts.caption_output import Recipe, confidence_column
+from ray_caption.artifacts.caption_output import confidence_column
+from ray_caption.artifacts.recipe import Recipe
 from ray_caption.batch.circuit_breaker import CircuitBreaker
 from ray_caption.batch.job import ProcessImages, count_tokens, results_until_done
 from ray_caption.batch.plan import DONE, Plan, Target

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ray_caption.errors import DamagedFileError
-from ray_caption.images.containers import Index, index_container
+from ray_caption.sources.containers.index import Index, index_container
 from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
 from ray_caption.storage.filesystem import FileInfo

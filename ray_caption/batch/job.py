@@ -16,8 +16,8 @@ from ray_caption.batch.predictor import INPUT_TOKENS, OUTPUT_TOKENS, PRECISION
 from ray_caption.batch.writer import PartWriter
 from ray_caption.config.settings import BatchSettings
 from ray_caption.errors import InputError, RayCaptionError, TemporaryError
-from ray_caption.images.listing import Listing
 from ray_caption.progress import counted, log, meter
+from ray_caption.sources.listing import Listing
 from ray_caption.storage import files
 from ray_caption.storage.tables import ErrorKind
 

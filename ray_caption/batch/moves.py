@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from ray_caption.batch.plan import Plan
 from ray_caption.errors import InputError
-from ray_caption.images.listing import Listing, look_up
-from ray_caption.images.sources import Source
-from ray_caption.images.uris import file_uri, image_name, is_url, member_uri, parse_uri
 from ray_caption.progress import counted, log
+from ray_caption.sources.finding import Source
+from ray_caption.sources.listing import Listing, look_up
+from ray_caption.sources.uris import file_uri, image_name, is_url, member_uri, parse_uri
 from ray_caption.storage import files
 from ray_caption.storage.tables import PartTable, conform, read_parquet
 

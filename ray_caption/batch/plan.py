@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from ray_caption.batch.scratch import BUCKETS, Scratch
 from ray_caption.batch.spool import Spool
 from ray_caption.batch.tasks import cut_into_tasks
-from ray_caption.images.listing import Listing
 from ray_caption.progress import meter
+from ray_caption.sources.listing import Listing
 from ray_caption.storage.tables import TRANSIENT_ERRORS, PartTable, read_parquet
 
 DONE, NEW = -2, -1

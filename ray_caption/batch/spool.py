@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ray_caption.batch.scratch import Scratch
-from ray_caption.images.listing import Listing
+from ray_caption.sources.listing import Listing
 
 _LISTED = pa.schema([("uri", pa.string()), ("source_version", pa.string()), ("_row", pa.int64())])
 

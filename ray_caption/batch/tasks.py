@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_caption.batch.scratch import BUCKETS, Scratch, rebatch
-from ray_caption.images.listing import Indexer
-from ray_caption.images.placing import place_members
-from ray_caption.images.uris import is_member
+from ray_caption.sources.listing import Indexer
+from ray_caption.sources.placing import place_members
+from ray_caption.sources.uris import is_member
 
 
 def cut_into_tasks(

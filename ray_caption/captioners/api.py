@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from ray_caption.artifacts.caption_output import free_name
-from ray_caption.captioners.caption import Caption
 from ray_caption.captioners.loaded_model import ImageLike, LoadedModel
+from ray_caption.captioners.spec import Caption
 from ray_caption.config.keywords import CaptionerKeywords
 from ray_caption.config.parsing import lists_settings
 from ray_caption.config.settings import CaptionerSettings

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ray_caption.artifacts.caption_output import ModelChoice, model_copy_folder
+from ray_caption.artifacts.caption_output import model_copy_folder
 from ray_caption.artifacts.model_folder import STARTER_MODEL, StoredModel, bundled_models, load_model, retired_models
+from ray_caption.artifacts.recipe import ModelChoice
 from ray_caption.captioners.prompted import is_prompted, load_prompted
 from ray_caption.captioners.prompted.base import PromptedCaptioner
 from ray_caption.captioners.spec import CaptionerSpec

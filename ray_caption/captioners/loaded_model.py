@@ -12,8 +12,8 @@ from PIL import Image
 
 from ray_caption.artifacts.model_folder import STARTER_MODEL
 from ray_caption.batch.devices import DeviceConfig
-from ray_caption.captioners.caption import Caption
 from ray_caption.captioners.choice import check_settings_apply, choose_models
+from ray_caption.captioners.spec import Caption
 from ray_caption.captioners.trained import check_decoding
 from ray_caption.config.parsing import parse
 from ray_caption.config.settings import BatchSettings, CaptionerSettings, CaptionSettings
@@ -21,7 +21,7 @@ from ray_caption.errors import InputError
 from ray_caption.images.decoding import convert
 from ray_caption.images.decoding_process import decoding_process
 from ray_caption.images.loading import as_batch
-from ray_caption.images.reading import read_image
+from ray_caption.sources.reading import read_image
 from ray_caption.storage import files
 
 ImageLike: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.uint8]

@@ -4,18 +4,17 @@ from dataclasses import replace
 
 from ray_caption.artifacts.batch_run import next_run_id
 from ray_caption.artifacts.caption_output import (
-    RECIPE_FILE,
-    Recipe,
     caption_table_with,
     check_extra_fields,
     model_column_names,
     stored_extras,
 )
+from ray_caption.artifacts.recipe import RECIPE_FILE, Recipe
 from ray_caption.batch.plan import Plan, Target
 from ray_caption.batch.predictor import ImageWork
 from ray_caption.captioners.recipe import choose_recipe, save_recipe, stored_recipe
 from ray_caption.config.settings import CaptionSettings
-from ray_caption.images.listing import Listing
+from ray_caption.sources.listing import Listing
 from ray_caption.storage import files
 
 

@@ -15,17 +15,17 @@ from torch import Tensor
 from ray_caption.artifacts.backbone_files import BackboneFiles
 from ray_caption.artifacts.model_folder import StoredModel
 from ray_caption.batch.devices import GPU_BATCH, DeviceConfig
-from ray_caption.captioners.grid_encoder import GridEncoder, grid_encoder
-from ray_caption.captioners.overlap import one_ahead
+from ray_caption.captioners.encoding.grid_encoder import GridEncoder, grid_encoder
+from ray_caption.captioners.encoding.overlap import one_ahead
 from ray_caption.config.settings import DecodingSettings, TopicSettings
 from ray_caption.errors import RayCaptionError
-from ray_caption.models.beam_search import Hypotheses, beam_search
 from ray_caption.models.captioning_model import CaptioningModel, topic_ids
 from ray_caption.models.confidence import Confidence
-from ray_caption.models.decoder import replay
+from ray_caption.models.decoders.interface import replay
 from ray_caption.models.devices import float_type
-from ray_caption.models.ensemble import Ensemble
-from ray_caption.models.sampling import sample
+from ray_caption.models.search.beam_search import Hypotheses, beam_search
+from ray_caption.models.search.ensemble import Ensemble
+from ray_caption.models.search.sampling import sample
 from ray_caption.models.topic_extractor import best_topics
 from ray_caption.progress import log
 from ray_caption.storage.tables import ErrorKind, list_column

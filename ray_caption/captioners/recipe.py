@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from ray_caption.artifacts.caption_output import RECIPE_FILE, ModelChoice, Recipe, model_copy_folder
+from ray_caption.artifacts.caption_output import model_copy_folder
+from ray_caption.artifacts.recipe import RECIPE_FILE, ModelChoice, Recipe
 from ray_caption.artifacts.workdir import TopicSet
 from ray_caption.captioners.choice import Chosen, check_settings_apply, choose_models
 from ray_caption.captioners.prompted import GENERATION_SETTINGS, is_prompted

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ray_caption.artifacts.backbone_files import BackboneFiles, Preprocessing
-from ray_caption.artifacts.caption_output import ensemble_id
 from ray_caption.artifacts.model_folder import CALIBRATION_FILE, StoredModel, frozen_backbones
+from ray_caption.artifacts.recipe import ensemble_id
 from ray_caption.batch.devices import ActorNeeds, DeviceConfig, choose_precision, network_needs
 from ray_caption.captioners.spec import CaptionerSpec
 from ray_caption.config.settings import DecodingSettings

@@ -11,7 +11,7 @@ import typer
 
 from ray_caption.cli.commands import app
 from ray_caption.cli.messages import Messages, as_our_error
-from ray_caption.distributed.scope import exit_on_sigterm, terminated
+from ray_caption.distributed.cluster.scope import exit_on_sigterm, terminated
 from ray_caption.errors import RayCaptionError
 from ray_caption.progress import console, log
 

@@ -88,7 +88,7 @@ def _job(sections: list[str], config: str | None, sets: list[str] | None, **flag
 
 
 def _limits_of(job: "Job") -> AbstractContextManager[None]:
-    from ray_caption.distributed.limits import limited_to
+    from ray_caption.distributed.cluster.scope import limited_to
 
     return limited_to(job.cluster)
 

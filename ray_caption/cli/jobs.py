@@ -12,7 +12,7 @@ from ray_caption.cli.options import JobFile, Sets, Verbose
 from ray_caption.progress import log
 
 if TYPE_CHECKING:
-    from ray_caption.distributed.job_server import JobServer
+    from ray_caption.distributed.cluster.job_server import JobServer
 
 app = typer.Typer(help="List, follow and stop submitted jobs.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -74,7 +74,7 @@ def stop(job_id: JobId, address: Address) -> None:
 
 
 def _server(address: str) -> "JobServer":
-    from ray_caption.distributed.job_server import JobServer
+    from ray_caption.distributed.cluster.job_server import JobServer
 
     return JobServer(address)
 

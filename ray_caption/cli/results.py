@@ -57,7 +57,7 @@ def show_captions(output: str, most: int) -> None:
 
 
 def _show_rows(rows: list[dict[str, Any]], confidence: str, min_confidence: float) -> None:
-    from ray_caption.images.uris import image_name
+    from ray_caption.sources.uris import image_name
 
     names = [printable(image_name(row["uri"])) for row in rows]
     for name, row in zip(names, rows, strict=True):

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 
 from ray_caption.datasets.annotations.dataset import Dataset
 from ray_caption.errors import InputError
-from ray_caption.images.folders import files_under, may_be_image
-from ray_caption.images.spelling import Respeller, loose_name, loose_names
-from ray_caption.images.uris import MEMBER_SCHEMES, file_uri
+from ray_caption.sources.folders import files_under, may_be_image
+from ray_caption.sources.spelling import Respeller, loose_name, loose_names
+from ray_caption.sources.uris import MEMBER_SCHEMES, file_uri
 from ray_caption.storage import files
 
 _LABEL_STUDIO_UPLOAD = re.compile(r"/data/upload/\d+/[0-9a-f]{8}-(.+)")

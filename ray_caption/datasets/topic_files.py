@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from ray_caption.errors import InputError
-from ray_caption.images.lists import read_list
-from ray_caption.images.uris import image_name
+from ray_caption.sources.lists import read_list
+from ray_caption.sources.uris import image_name
 from ray_caption.storage import files
 from ray_caption.storage.tables import TOPICS, PartTable
 from ray_caption.storage.text_files import read_lines

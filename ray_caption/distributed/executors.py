@@ -11,15 +11,15 @@ import pyarrow as pa
 from ray_caption.batch import local
 from ray_caption.batch.plan import Plan
 from ray_caption.batch.predictor import ImageWork
-from ray_caption.distributed import small_jobs
-from ray_caption.distributed.scope import names_a_cluster
-from ray_caption.distributed.sizing import Pool
+from ray_caption.distributed.cluster.scope import names_a_cluster
+from ray_caption.distributed.cluster.sizing import Pool
+from ray_caption.distributed.data import small_jobs
 from ray_caption.storage import files
 
 if TYPE_CHECKING:
     from ray_caption.artifacts.training_run import TrainingRun
-    from ray_caption.training.extractor import TopicResult, TopicTask
-    from ray_caption.training.task import TrainingTask
+    from ray_caption.training.data.task import TrainingTask
+    from ray_caption.training.topics.extractor import TopicResult, TopicTask
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -60,13 +60,13 @@ class RayExecutor(Executor):
     """On the cluster in RAY_ADDRESS, else on a private Ray. It connects when there first is enough work."""
 
     def device(self) -> str:
-        from ray_caption.distributed.cluster import reach
+        from ray_caption.distributed.cluster.resources import reach
 
         return "cuda" if any(node.gpus for node in reach()) else "cpu"
 
     def check_paths(self, read: Sequence[str], written: Sequence[str]) -> None:
         if names_a_cluster() and not all(map(files.is_remote, [*read, *written])):
-            from ray_caption.distributed.shared_paths import check_shared
+            from ray_caption.distributed.cluster.shared_paths import check_shared
 
             check_shared(read, written)
 
@@ -74,22 +74,22 @@ class RayExecutor(Executor):
         # A dry run has no folder. Its sample is small, but it must time the workers of the whole job.
         if work.folder and small_jobs.is_small(work, plan.count_pending()):
             return small_jobs.process_images(work, plan)
-        from ray_caption.distributed.batch_job import process_images
+        from ray_caption.distributed.data.batch_job import process_images
 
         return process_images(work, plan)
 
     def pool_for(self, work: ImageWork, images: int) -> Pool:
-        from ray_caption.distributed.batch_job import pool_for
+        from ray_caption.distributed.data.batch_job import pool_for
 
         return pool_for(work, images)
 
     def train_extractor(self, task: "TopicTask", on_step: OnStep) -> "TopicResult":
-        from ray_caption.distributed.training import train_extractor_on_cluster
+        from ray_caption.distributed.train.training import train_extractor_on_cluster
 
         return train_extractor_on_cluster(task, on_step)
 
     def train(self, task: "TrainingTask", on_step: OnStep, on_epoch: OnEpoch) -> None:
-        from ray_caption.distributed.training import train_on_cluster
+        from ray_caption.distributed.train.training import train_on_cluster
 
         train_on_cluster(task, on_step, on_epoch)
 
@@ -99,7 +99,7 @@ class RayExecutor(Executor):
         return next(self.map(lambda call: call(), [function]))
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        from ray_caption.distributed.cluster import map_in_order
+        from ray_caption.distributed.cluster.resources import map_in_order
 
         return map_in_order(function, items)
 
@@ -125,15 +125,15 @@ class LocalExecutor(Executor):
     def train_extractor(self, task: "TopicTask", on_step: OnStep) -> "TopicResult":
         import torch
 
-        from ray_caption.training.extractor import train_extractor
+        from ray_caption.training.topics.extractor import train_extractor
 
         return train_extractor(task, torch.device("cpu"), on_step)
 
     def train(self, task: "TrainingTask", on_step: OnStep, on_epoch: OnEpoch) -> None:
         import torch
 
-        from ray_caption.training.trainer import TrainerCallbacks, train_model
-        from ray_caption.training.windows import read_in_process
+        from ray_caption.training.data.windows import read_in_process
+        from ray_caption.training.loop.trainer import TrainerCallbacks, train_model
 
         callbacks = TrainerCallbacks(lambda precision: None, on_step, on_epoch)
         train_model(task, read_in_process, torch.device("cpu"), callbacks)

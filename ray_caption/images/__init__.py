@@ -1,1 +1,1 @@
-"""Naming, listing, reading and decoding images."""
+"""Image decoding: from a file's bytes to the pixels that a model reads."""

@@ -12,10 +12,10 @@ from ray_caption.config.settings import BatchSettings, UrlSettings
 from ray_caption.errors import DamagedFileError, TemporaryError
 from ray_caption.images.decoding import TooManyPixelsError
 from ray_caption.images.decoding_process import DecodingCrashedError, DecodingProcess, decoding_process
-from ray_caption.images.downloads import HostError, PrivateAddressError
 from ray_caption.images.formats import DecodeOptions, ImageFormat
-from ray_caption.images.reading import PLANNED, as_items, read_items
-from ray_caption.images.uris import MEMBER_SCHEMES
+from ray_caption.sources.downloads import HostError, PrivateAddressError
+from ray_caption.sources.reading import PLANNED, as_items, read_items
+from ray_caption.sources.uris import MEMBER_SCHEMES
 from ray_caption.storage.filesystem import FileTooLargeError, NoCredentialsError
 from ray_caption.storage.tables import ErrorKind
 

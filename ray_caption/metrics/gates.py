@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from ray_caption.models.captioning_model import CaptioningModel
-from ray_caption.models.decoder import replay
+from ray_caption.models.decoders.interface import replay
 from ray_caption.text.topic_words import word_class
 from ray_caption.text.vocabulary import END
 

@@ -4,14 +4,15 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ray_caption.artifacts.caption_output import confidence_column, open_output, teachers_of, warn_of_upper_bound
+from ray_caption.artifacts.caption_output import confidence_column, open_output, teachers_of
+from ray_caption.artifacts.recipe import warn_of_upper_bound
 from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.datasets.annotations import read_datasets
 from ray_caption.datasets.annotations.dataset import Columns, caption_text, id_text
 from ray_caption.errors import InputError
-from ray_caption.images.spelling import loose_name, loose_names
-from ray_caption.images.uris import image_name, parse_uri
 from ray_caption.progress import counted, log
+from ray_caption.sources.spelling import loose_name, loose_names
+from ray_caption.sources.uris import image_name, parse_uri
 from ray_caption.storage import files
 from ray_caption.storage.text_files import read_json
 

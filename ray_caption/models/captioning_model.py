@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from ray_caption.artifacts.model_folder import TUNED, ModelDescription, StoredModel
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.errors import InputError
-from ray_caption.models.attfcn import SemanticAttention
-from ray_caption.models.beam_search import Hypotheses, beam_search
-from ray_caption.models.simnet import SimNet
+from ray_caption.models.decoders.attfcn import SemanticAttention
+from ray_caption.models.decoders.simnet import SimNet
+from ray_caption.models.search.beam_search import Hypotheses, beam_search
+from ray_caption.models.search.word_rules import WordRules
 from ray_caption.models.topic_extractor import best_topics, build_extractor
-from ray_caption.models.word_rules import WordRules
 from ray_caption.text.vocabulary import UNKNOWN, Vocabulary
 
 DECODERS: dict[str, Any] = {"simnet": SimNet, "attfcn": SemanticAttention}

@@ -1,11 +1,11 @@
-"""How likely a caption is to fit its image. `training/confidence.py` fits the estimate on the validation split."""
+"""How likely a caption is to fit its image. Training fits the estimate on the validation split."""
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ray_caption.models.beam_search import Hypotheses
+from ray_caption.models.search.beam_search import Hypotheses
 from ray_caption.text.vocabulary import PAD
 
 

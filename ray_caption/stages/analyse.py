@@ -13,13 +13,13 @@ from ray_caption.datasets.corpus import SPLITS
 from ray_caption.errors import InputError
 from ray_caption.metrics.gates import GateStatistics
 from ray_caption.metrics.scores import cider_by_image, interval, topic_quality
-from ray_caption.models.beam_search import beam_search
 from ray_caption.models.captioning_model import CaptioningModel, topic_ids
+from ray_caption.models.search.beam_search import beam_search
 from ray_caption.notebook import ShownAsTable
 from ray_caption.storage import files
-from ray_caption.training.examples import load_examples
-from ray_caption.training.task_builder import stored_topics
-from ray_caption.training.validation import GridReader
+from ray_caption.training.data.examples import load_examples
+from ray_caption.training.loop.validation import GridReader
+from ray_caption.training.runs.task_builder import stored_topics
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Unpack
 
 from ray_caption.artifacts import caption_output
 from ray_caption.artifacts.batch_run import BatchRun
+from ray_caption.artifacts.recipe import warn_of_upper_bound
 from ray_caption.batch.devices import check_precision
 from ray_caption.batch.fallback import run_fallback
 from ray_caption.batch.indexes import index_containers
@@ -15,14 +16,14 @@ from ray_caption.captioners.output_update import OutputUpdate
 from ray_caption.config.keywords import CaptionKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import CaptionSettings
+from ray_caption.distributed.cluster.scope import ray_scope
 from ray_caption.distributed.executors import Executor, RayExecutor
-from ray_caption.distributed.scope import ray_scope
 from ray_caption.errors import InputError
-from ray_caption.images.listing import Indexer, Listing
-from ray_caption.images.sampling import Sample
-from ray_caption.images.sources import find_sources
+from ray_caption.exports.sidecars import move_sidecar_roots
 from ray_caption.progress import log
-from ray_caption.report.sidecars import move_sidecar_roots
+from ray_caption.sources.finding import find_sources
+from ray_caption.sources.listing import Indexer, Listing
+from ray_caption.sources.sampling import Sample
 from ray_caption.storage import files, lock
 
 
@@ -105,5 +106,5 @@ def run_caption(settings: CaptionSettings, executor: Executor) -> BatchRun:
     if run.input_tokens or run.output_tokens:
         log.info("Tokens: %s in, %s out.", f"{run.input_tokens:,}", f"{run.output_tokens:,}")
     caption_output.warn_of_foreign_files(output.table)
-    caption_output.warn_of_upper_bound(recipe)
+    warn_of_upper_bound(recipe)
     return run

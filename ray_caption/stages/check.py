@@ -10,15 +10,14 @@ from ray_caption.captioners.prompted.base import PromptedCaptioner
 from ray_caption.config.job_file import load_job
 from ray_caption.config.job_plan import CORPUS_FILE, plan_stages
 from ray_caption.config.settings import DEFAULT_BACKBONE, Job
-from ray_caption.distributed.limits import limited_to
-from ray_caption.distributed.node_checks import check_nodes
-from ray_caption.distributed.scope import ray_scope
+from ray_caption.distributed.cluster.node_checks import check_nodes
+from ray_caption.distributed.cluster.scope import limited_to, ray_scope
 from ray_caption.errors import InputError
-from ray_caption.images.containers import index_container
-from ray_caption.images.listing import Listing
-from ray_caption.images.reading import listed_names
-from ray_caption.images.sources import find_sources
 from ray_caption.progress import log
+from ray_caption.sources.containers.index import index_container
+from ray_caption.sources.finding import find_sources
+from ray_caption.sources.listing import Listing
+from ray_caption.sources.reading import listed_names
 from ray_caption.storage import files
 
 _IMAGES = 4

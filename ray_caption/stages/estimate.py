@@ -20,9 +20,9 @@ from ray_caption.captioners.output_update import OutputUpdate
 from ray_caption.config.keywords import CaptionKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import CaptionSettings
+from ray_caption.distributed.cluster.scope import ray_scope
+from ray_caption.distributed.dry_run import TrialRun, run_trial
 from ray_caption.distributed.executors import Executor, RayExecutor
-from ray_caption.distributed.scope import ray_scope
-from ray_caption.distributed.trial_run import TrialRun, run_trial
 from ray_caption.errors import InputError
 from ray_caption.notebook import ShownAsTable
 from ray_caption.progress import log

@@ -11,16 +11,16 @@ from ray_caption.config.keywords import DecodingKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.errors import InputError
-from ray_caption.images.containers import index_container
-from ray_caption.images.listing import Listing
+from ray_caption.exports.earlier_exports import check_replaceable
 from ray_caption.images.loading import load_pixels
-from ray_caption.images.reading import read_image
-from ray_caption.images.sources import find_sources
-from ray_caption.images.uris import image_name, is_url
+from ray_caption.pages.explanation import Explained, explanation_page
+from ray_caption.pages.rendering import thumbnail
 from ray_caption.progress import log
-from ray_caption.report.earlier_exports import check_replaceable
-from ray_caption.report.explanation import Explained, explanation_page
-from ray_caption.report.pages import thumbnail
+from ray_caption.sources.containers.index import index_container
+from ray_caption.sources.finding import find_sources
+from ray_caption.sources.listing import Listing
+from ray_caption.sources.reading import read_image
+from ray_caption.sources.uris import image_name, is_url
 from ray_caption.storage import files
 
 _MAX_PHOTOS = 100

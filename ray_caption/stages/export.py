@@ -10,13 +10,13 @@ from ray_caption.artifacts.batch_run import run_ids
 from ray_caption.artifacts.caption_output import open_output
 from ray_caption.config.settings import UrlSettings
 from ray_caption.errors import InputError
-from ray_caption.report.earlier_exports import check_replaceable
-from ray_caption.report.exports import TABLE_FORMATS, WRITERS, format_for, with_file_names
-from ray_caption.report.gallery import write_gallery
-from ray_caption.report.joining import join_captions, joined_schema, listed_rows
-from ray_caption.report.selection import Selection
-from ray_caption.report.sidecars import SIDECARS, write_sidecars
-from ray_caption.report.training_sets import TRAINING_SETS, write_training_set
+from ray_caption.exports.earlier_exports import check_replaceable
+from ray_caption.exports.joining import join_captions, joined_schema, listed_rows
+from ray_caption.exports.selection import Selection
+from ray_caption.exports.sidecars import SIDECARS, write_sidecars
+from ray_caption.exports.tables import TABLE_FORMATS, WRITERS, format_for, with_file_names
+from ray_caption.exports.training_sets import TRAINING_SETS, write_training_set
+from ray_caption.pages.gallery import write_gallery
 from ray_caption.storage import files
 from ray_caption.storage.tables import PartTable
 

@@ -16,12 +16,12 @@ from ray_caption.captioners.features import FeatureSpec, choose_backbone
 from ray_caption.config.keywords import ExtractKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import ExtractSettings
+from ray_caption.distributed.cluster.scope import ray_scope
 from ray_caption.distributed.executors import Executor, RayExecutor
-from ray_caption.distributed.scope import ray_scope
 from ray_caption.errors import InputError
-from ray_caption.images.listing import Listing
-from ray_caption.images.sources import Source
 from ray_caption.progress import log
+from ray_caption.sources.finding import Source
+from ray_caption.sources.listing import Listing
 from ray_caption.storage import files, lock
 
 
@@ -87,7 +87,7 @@ def _calibration(folder: WorkDir, features: FeatureSet, model: StoredModel | Non
     if model and model.calibration:
         calibration = model.calibration
     else:
-        from ray_caption.training.calibration import calibrate_backbone
+        from ray_caption.training.finishing.calibration import calibrate_backbone
 
         uris = [image.uri for image in folder.corpus() if image.split == "train"]
         try:

@@ -10,9 +10,8 @@ from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.config.job_file import load_job
 from ray_caption.config.job_plan import plan_stages
 from ray_caption.config.settings import Job
+from ray_caption.distributed.cluster.scope import limited_to, ray_scope
 from ray_caption.distributed.executors import RayExecutor
-from ray_caption.distributed.limits import limited_to
-from ray_caption.distributed.scope import ray_scope
 from ray_caption.storage import files
 from ray_caption.tuning.space import read_space
 

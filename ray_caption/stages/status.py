@@ -5,14 +5,13 @@ from typing import Any
 
 from ray_caption.artifacts.batch_run import BatchRun, last_run
 from ray_caption.artifacts.caption_output import (
-    ModelChoice,
-    Recipe,
     caption_table,
     confidence_column,
     count_doubtful,
     is_output,
     open_output,
 )
+from ray_caption.artifacts.recipe import ModelChoice, Recipe
 from ray_caption.artifacts.search import Search
 from ray_caption.artifacts.training_run import RUN_FILE, SEARCH_FILE, TrainingRun
 from ray_caption.artifacts.workdir import FeatureSet, TopicSet, WorkDir

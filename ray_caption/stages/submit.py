@@ -12,7 +12,7 @@ from ray_caption.captioners.prompted import is_prompted
 from ray_caption.config.job_file import load_job
 from ray_caption.config.job_plan import plan_stages
 from ray_caption.config.settings import Job
-from ray_caption.distributed.job_server import JobServer, SubmittedJob
+from ray_caption.distributed.cluster.job_server import JobServer, SubmittedJob
 from ray_caption.errors import InputError
 from ray_caption.progress import log
 from ray_caption.storage import files

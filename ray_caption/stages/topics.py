@@ -9,14 +9,20 @@ from ray_caption.config.keywords import TopicKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import TopicSettings
 from ray_caption.datasets.topic_files import read_topics
+from ray_caption.distributed.cluster.scope import ray_scope
 from ray_caption.distributed.executors import Executor, RayExecutor
-from ray_caption.distributed.scope import ray_scope
 from ray_caption.errors import InputError
 from ray_caption.notebook import ShownAsTable
 from ray_caption.storage import files, lock
 from ray_caption.storage.documents import fingerprint
-from ray_caption.training.examples import load_examples
-from ray_caption.training.topic_sets import RankedTopics, choose_words, quality_by_split, rank_topics, write_topics
+from ray_caption.training.data.examples import load_examples
+from ray_caption.training.topics.topic_sets import (
+    RankedTopics,
+    choose_words,
+    quality_by_split,
+    rank_topics,
+    write_topics,
+)
 
 
 @dataclass(frozen=True)

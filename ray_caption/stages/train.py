@@ -10,18 +10,18 @@ from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.config.keywords import TrainKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import ModelSettings, TrainSettings
+from ray_caption.distributed.cluster.scope import ray_scope
 from ray_caption.distributed.executors import Executor, RayExecutor
-from ray_caption.distributed.scope import ray_scope
 from ray_caption.errors import InputError
 from ray_caption.notebook import ShownAsTable
 from ray_caption.progress import counted, log, meter, upper_bound_note
 from ray_caption.storage import files, lock
-from ray_caption.training.finishing import finish_model
-from ray_caption.training.phases import PHASES, phase_folders
-from ray_caption.training.pipeline import run_phases
-from ray_caption.training.resume import keep_gate_penalty
-from ray_caption.training.task import TrainingTask
-from ray_caption.training.task_builder import make_task
+from ray_caption.training.data.task import TrainingTask
+from ray_caption.training.finishing.finish import finish_model
+from ray_caption.training.loop.phases import PHASES, phase_folders
+from ray_caption.training.runs.pipeline import run_phases
+from ray_caption.training.runs.resume import keep_gate_penalty
+from ray_caption.training.runs.task_builder import make_task
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.config.keywords import TuneKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import Job, TuneSettings
+from ray_caption.distributed.cluster.scope import ray_scope
 from ray_caption.distributed.executors import RayExecutor
-from ray_caption.distributed.scope import ray_scope
-from ray_caption.distributed.tuning import search_on_cluster
+from ray_caption.distributed.tune import search_on_cluster
 from ray_caption.errors import RayCaptionError
 from ray_caption.notebook import ShownAsTable
+from ray_caption.pages.trials import trial_plot, trial_rows, trial_table
 from ray_caption.progress import counted, log
-from ray_caption.report.trials import trial_plot, trial_rows, trial_table
 from ray_caption.storage import files, lock
 from ray_caption.tuning.sampler import importances
 from ray_caption.tuning.search_folder import (

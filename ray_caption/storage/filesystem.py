@@ -3,8 +3,13 @@
 Failures are the built-in errors: FileNotFoundError, PermissionError, and ConnectionError for those that may pass.
 """
 
+import errno
+import io
+import os
 from collections.abc import Callable, Iterator
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
+
+_BUFFER_BYTES = 1 << 20
 
 
 class FileInfo(NamedTuple):
@@ -69,3 +74,36 @@ class ObjectStore(ReadableStore, FileSystem, Protocol):
 
     def write_if_unchanged(self, path: str, data: bytes, version: str | None) -> str:
         """Write only over `version` (None: over nothing), or raise FileExistsError. Returns the new version."""
+
+
+ReadRange = Callable[[int, int], bytes]
+"""Takes an offset and a size."""
+
+
+class _RangeReader(io.RawIOBase):
+    def __init__(self, size: int, read_range: ReadRange) -> None:
+        self._size, self._read_range, self._position = size, read_range, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, "The position is before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        size = max(0, min(len(buffer), self._size - self._position))
+        data = self._read_range(self._position, size) if size else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def open_ranged(size: int, read_range: ReadRange) -> BinaryIO:
+    return io.BufferedReader(_RangeReader(size, read_range), _BUFFER_BYTES)

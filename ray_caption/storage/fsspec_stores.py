@@ -12,8 +12,7 @@ from typing import Any, BinaryIO
 import fsspec
 
 from ray_caption.errors import InputError
-from ray_caption.storage.filesystem import FileInfo, FileTooLargeError, NoCredentialsError, OnUnreadable
-from ray_caption.storage.ranged import open_ranged
+from ray_caption.storage.filesystem import FileInfo, FileTooLargeError, NoCredentialsError, OnUnreadable, open_ranged
 from ray_caption.storage.threads import map_ahead
 
 _EXTRAS = {"gs": "gcs", "az": "azure"}

@@ -25,8 +25,8 @@ from ray_caption.storage.filesystem import (
     MissingBucketError,
     NoCredentialsError,
     OnUnreadable,
+    open_ranged,
 )
-from ray_caption.storage.ranged import open_ranged
 
 _ATTEMPTS = 8  # With boto3's back-off, a request rides out an outage of about a minute.
 _LISTERS = 16

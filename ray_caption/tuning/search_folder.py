@@ -13,12 +13,12 @@ from ray_caption.config.parsing import differences
 from ray_caption.errors import InputError
 from ray_caption.progress import log
 from ray_caption.storage import files
-from ray_caption.training.calibration import RunOnWorker
-from ray_caption.training.finishing import finish_model
-from ray_caption.training.phases import phases_of
-from ray_caption.training.resume import HOW_TO_RESTART, MAY_CHANGE_FREELY
-from ray_caption.training.start import retired_starts
-from ray_caption.training.task import TrainingTask
+from ray_caption.training.data.task import TrainingTask
+from ray_caption.training.finishing.calibration import RunOnWorker
+from ray_caption.training.finishing.finish import finish_model
+from ray_caption.training.loop.phases import phases_of
+from ray_caption.training.runs.resume import HOW_TO_RESTART, MAY_CHANGE_FREELY
+from ray_caption.training.runs.start import retired_starts
 from ray_caption.tuning.space import grid_points
 from ray_caption.tuning.trial import Trials
 

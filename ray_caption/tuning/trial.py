@@ -13,10 +13,10 @@ from ray_caption.config.job_file import load_job
 from ray_caption.config.settings import TuneSettings
 from ray_caption.errors import RayCaptionError, TemporaryError
 from ray_caption.storage import files
-from ray_caption.training.phases import phase_folders
-from ray_caption.training.pipeline import Execute, run_phases
-from ray_caption.training.task import TrainingTask
-from ray_caption.training.task_builder import make_task
+from ray_caption.training.data.task import TrainingTask
+from ray_caption.training.loop.phases import phase_folders
+from ray_caption.training.runs.pipeline import Execute, run_phases
+from ray_caption.training.runs.task_builder import make_task
 from ray_caption.tuning.study import rungs
 
 

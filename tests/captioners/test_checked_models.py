@@ -8,7 +8,7 @@ import yaml
 import ray_caption
 from ray_caption.captioners.prompted import load_prompted
 from ray_caption.config.settings import PromptSettings
-from ray_caption.distributed.node_checks import NodeCheck, library_versions
+from ray_caption.distributed.cluster.node_checks import NodeCheck, library_versions
 from tests.support.chat_server import failure
 from tests.support.scenes import write_photos
 

@@ -13,9 +13,9 @@ from ray_caption import InputError
 from ray_caption.artifacts.backbone_files import fetch_backbone
 from ray_caption.artifacts.model_folder import bundled_models, load_model
 from ray_caption.batch.devices import DeviceConfig, choose_precision
-from ray_caption.captioners import openvino_backbone
-from ray_caption.captioners.grid_encoder import grid_encoder, torch_encoder
-from ray_caption.captioners.int8 import calibrate
+from ray_caption.captioners.encoding import openvino_backbone
+from ray_caption.captioners.encoding.grid_encoder import grid_encoder, torch_encoder
+from ray_caption.captioners.encoding.int8 import calibrate
 from ray_caption.images.loading import load_pixels
 from ray_caption.models.backbone import Backbone
 from tests.support import local
@@ -105,7 +105,7 @@ def test_a_failed_fast_path_falls_back_with_a_warning(source, cache, monkeypatch
 
 def test_openvino_cannot_report_home():
     code = (
-        "from ray_caption.captioners.openvino_backbone import import_openvino; import_openvino();"
+        "from ray_caption.captioners.encoding.openvino_backbone import import_openvino; import_openvino();"
         "from openvino.tools.ovc.telemetry_utils import tm; print(tm.__name__)"
     )
     # With CI set, the real reporter stays silent too, should this test fail.

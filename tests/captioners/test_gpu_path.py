@@ -18,12 +18,12 @@ from ray_caption import RayCaptionError
 from ray_caption.artifacts.backbone_files import fetch_backbone
 from ray_caption.artifacts.model_folder import load_model
 from ray_caption.batch.devices import DeviceConfig
-from ray_caption.captioners.overlap import one_ahead
+from ray_caption.captioners.encoding.overlap import one_ahead
 from ray_caption.captioners.predictors import CaptionPredictor
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.models.backbone import Backbone
 from ray_caption.models.captioning_model import CaptioningModel
-from ray_caption.training.batches import make_batch, summed_loss
+from ray_caption.training.loop.batches import make_batch, summed_loss
 from tests.support.scenes import draw_scene, write_photos
 
 

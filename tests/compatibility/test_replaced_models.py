@@ -8,7 +8,7 @@ import torch
 
 from ray_caption.artifacts.backbone_files import _from_hub
 from ray_caption.artifacts.model_folder import load_model, retired_models
-from ray_caption.captioners import grid_encoder
+from ray_caption.captioners.encoding import grid_encoder
 from tests.support import local
 from tests.support.scenes import write_dataset
 

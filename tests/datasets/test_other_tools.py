@@ -10,7 +10,7 @@ import pytest
 import ray_caption
 from ray_caption import InputError
 from ray_caption.config.job_file import load_job
-from ray_caption.images.reading import read_image
+from ray_caption.sources.reading import read_image
 from ray_caption.storage import files
 from ray_caption.text.tokens import detokenize, tokenize
 from tests.support.scenes import scene_bytes, write_dataset

@@ -5,7 +5,7 @@ import yaml
 
 import ray_caption
 from ray_caption.artifacts.backbone_files import fetch_backbone
-from ray_caption.distributed.node_checks import NodeCheck, library_versions
+from ray_caption.distributed.cluster.node_checks import NodeCheck, library_versions
 from tests.support.scenes import write_photos
 
 

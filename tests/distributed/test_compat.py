@@ -10,7 +10,7 @@ import ray.data
 from ray.job_submission import JobSubmissionClient
 from ray.train.v2._internal import exceptions
 
-from ray_caption.distributed import compat
+from ray_caption.distributed.cluster import compat
 from tests.support.running import wait_for
 
 

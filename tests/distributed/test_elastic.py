@@ -25,7 +25,7 @@ def test_a_path_that_a_worker_cannot_see_is_refused(nodes, tmp_path):
     # On one machine, only a path through the driver's own file descriptors is hidden from the workers.
     (tmp_path / "photo.jpg").write_text("")
     code = (
-        "import os, ray; ray.init(); from ray_caption.distributed.shared_paths import check_shared;"
+        "import os, ray; ray.init(); from ray_caption.distributed.cluster.shared_paths import check_shared;"
         f"check_shared([{str(tmp_path)!r}], [{str(tmp_path / 'out')!r}]); print('shared');"
         f"os.dup2(os.open({str(tmp_path)!r}, os.O_RDONLY), 900); check_shared(['/proc/self/fd/900/photo.jpg'])"
     )

@@ -82,8 +82,8 @@ def test_the_private_ray_stays_on_loopback_and_out_of_the_users_home(tmp_path, t
 def test_a_library_call_gives_the_sigterm_handler_back():
     code = """
 import signal
-from ray_caption.distributed.runtime import connect
-from ray_caption.distributed.scope import ray_scope
+from ray_caption.distributed.cluster.runtime import connect
+from ray_caption.distributed.cluster.scope import ray_scope
 signal.signal(signal.SIGTERM, print)
 with ray_scope():
     connect()

@@ -2,9 +2,9 @@ import pytest
 
 from ray_caption import RayCaptionError
 from ray_caption.config.settings import ClusterSettings, TuneSettings
-from ray_caption.distributed.elastic import LoaderDemand
-from ray_caption.distributed.limits import current_limits, limited_to
-from ray_caption.distributed.sizing import (
+from ray_caption.distributed.cluster.elastic import LoaderDemand
+from ray_caption.distributed.cluster.scope import current_limits, limited_to
+from ray_caption.distributed.cluster.sizing import (
     Node,
     capacity,
     grown_to,

@@ -6,14 +6,14 @@ from safetensors.torch import load_file, save_file
 
 from ray_caption import InputError
 from ray_caption.config.settings import ModelSettings, TrainSettings
-from ray_caption.distributed import cluster
-from ray_caption.distributed.driver_callbacks import driver_callbacks
-from ray_caption.distributed.sizing import size_training
-from ray_caption.distributed.training import run_workers
-from ray_caption.models.simnet import SimNet
-from ray_caption.training import collectives
-from ray_caption.training.batches import make_batch
-from ray_caption.training.step import TrainStep
+from ray_caption.distributed.cluster import resources
+from ray_caption.distributed.cluster.sizing import size_training
+from ray_caption.distributed.train.driver_callbacks import driver_callbacks
+from ray_caption.distributed.train.training import run_workers
+from ray_caption.models.decoders.simnet import SimNet
+from ray_caption.training.loop import collectives
+from ray_caption.training.loop.batches import make_batch
+from ray_caption.training.loop.step import TrainStep
 from tests.support.tiny import SIZES
 
 
@@ -33,7 +33,7 @@ def test_two_workers_share_a_precision_and_produce_the_gradient_of_one(ray_clust
         assert collectives.common_float_type([torch.bfloat16, torch.float16][collectives.rank()]) == torch.float16
         save_file(gradient([[0, 1], [2, 3, 4]][collectives.rank()]), tmp_path / f"{collectives.rank()}.safetensors")
 
-    run_workers(work, size_training(cluster.nodes(), 16, 2), str(tmp_path / "_ray"))
+    run_workers(work, size_training(resources.nodes(), 16, 2), str(tmp_path / "_ray"))
     for rank in (0, 1):
         torch.testing.assert_close(load_file(tmp_path / f"{rank}.safetensors"), gradient([0, 1, 2, 3, 4]))
 
@@ -44,7 +44,7 @@ def test_a_workers_own_error_reaches_the_user(ray_cluster, tmp_path):
         raise InputError("The checkpoint is damaged.")
 
     with pytest.raises(InputError, match="^The checkpoint is damaged.$"):
-        run_workers(work, size_training(cluster.nodes(), 16, 1), str(tmp_path / "_ray"))
+        run_workers(work, size_training(resources.nodes(), 16, 1), str(tmp_path / "_ray"))
 
 
 @pytest.mark.slow
@@ -53,7 +53,7 @@ def test_an_error_in_the_drivers_callback_stops_the_workers(ray_cluster, tmp_pat
         raise InputError("Another job took over.")
 
     with pytest.raises(InputError, match="took over"), driver_callbacks(lost_the_lease) as (tell,):
-        pool = size_training(cluster.nodes(), 16, 1)
+        pool = size_training(resources.nodes(), 16, 1)
         run_workers(
             lambda device: (tell(), time.sleep(120), (tmp_path / "went on").touch()), pool, str(tmp_path / "_ray")
         )

@@ -18,8 +18,8 @@ from ray_caption.artifacts.search import Search, Trial
 from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.config.job_file import load_job
 from ray_caption.config.settings import TuneSettings
-from ray_caption.training.trainer import TrainerCallbacks, train_model
-from ray_caption.training.windows import read_in_process
+from ray_caption.training.data.windows import read_in_process
+from ray_caption.training.loop.trainer import TrainerCallbacks, train_model
 from ray_caption.tuning.space import read_space
 from ray_caption.tuning.trial import Trials
 from tests.support.running import descendants, running, wait_for

@@ -8,17 +8,17 @@ from ray_caption.artifacts.backbone_files import fetch_backbone
 from ray_caption.artifacts.model_folder import load_model
 from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.batch.devices import DeviceConfig
-from ray_caption.captioners.grid_encoder import grid_encoder, torch_encoder
+from ray_caption.captioners.encoding.grid_encoder import grid_encoder, torch_encoder
 from ray_caption.captioners.predictors import CaptionPredictor
 from ray_caption.config.settings import DecodingSettings, ModelSettings, TrainSettings
 from ray_caption.models.captioning_model import CaptioningModel
 from ray_caption.models.compat import cpu_has_bfloat16
-from ray_caption.models.simnet import SimNet
-from ray_caption.training.batches import make_batch
-from ray_caption.training.networks import Networks
-from ray_caption.training.step import TrainStep
-from ray_caption.training.task_builder import make_task
-from ray_caption.training.validation import validate
+from ray_caption.models.decoders.simnet import SimNet
+from ray_caption.training.loop.batches import make_batch
+from ray_caption.training.loop.networks import Networks
+from ray_caption.training.loop.step import TrainStep
+from ray_caption.training.loop.validation import validate
+from ray_caption.training.runs.task_builder import make_task
 from tests.support.scenes import draw_scene
 from tests.support.tiny import SIZES
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from ray_caption.models.attfcn import regulariser
-from ray_caption.training.batches import make_batch
+from ray_caption.models.decoders.attfcn import regulariser
+from ray_caption.training.loop.batches import make_batch
 from tests.support.decoders import CAPTIONS, SEMANTIC, D, G, linear, make, teacher_forced
 
 

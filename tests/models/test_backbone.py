@@ -10,9 +10,9 @@ import ray_caption
 from ray_caption import InputError
 from ray_caption.artifacts.backbone_files import fetch_backbone
 from ray_caption.batch.devices import DeviceConfig
-from ray_caption.captioners.grid_encoder import grid_encoder
-from ray_caption.captioners.int8 import SAFE_WEIGHT, calibrate, linear_layers_as_convolutions, quantise
-from ray_caption.captioners.openvino_backbone import compile_backbone
+from ray_caption.captioners.encoding.grid_encoder import grid_encoder
+from ray_caption.captioners.encoding.int8 import SAFE_WEIGHT, calibrate, linear_layers_as_convolutions, quantise
+from ray_caption.captioners.encoding.openvino_backbone import compile_backbone
 from ray_caption.models.backbone import Backbone
 from tests.support import local
 from tests.support.scenes import draw_scene, write_dataset

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from ray_caption.config.settings import DecodingSettings, ModelSettings
-from ray_caption.models.beam_search import beam_search
-from ray_caption.models.decoder import Step
-from ray_caption.models.simnet import SimNet
-from ray_caption.models.word_rules import WordRules
+from ray_caption.models.decoders.interface import Step
+from ray_caption.models.decoders.simnet import SimNet
+from ray_caption.models.search.beam_search import beam_search
+from ray_caption.models.search.word_rules import WordRules
 from ray_caption.text.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
 from tests.support.tiny import SIZES
 

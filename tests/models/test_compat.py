@@ -9,7 +9,7 @@ import torch
 
 import ray_caption
 from ray_caption.models import compat
-from ray_caption.models.beam_search import Hypotheses
+from ray_caption.models.search.beam_search import Hypotheses
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or platform.system() != "Linux", reason="this processor is no x86")

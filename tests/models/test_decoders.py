@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ray_caption.models.ensemble import Ensemble
+from ray_caption.models.search.ensemble import Ensemble
 from ray_caption.text.vocabulary import END, START
 from tests.support.decoders import CAPTIONS, VARIANTS, WORDS, make, teacher_forced
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from ray_caption.models.decoder import replay
+from ray_caption.models.decoders.interface import replay
 from ray_caption.text.vocabulary import START
-from ray_caption.training.batches import make_batch, summed_loss
+from ray_caption.training.loop.batches import make_batch, summed_loss
 from tests.support import textbook
 from tests.support.decoders import CAPTIONS, SIMNETS, TABLE_3, D, E, G, linear, make, teacher_forced
 

@@ -16,8 +16,8 @@ from PIL import Image
 import ray_caption
 from ray_caption import InputError, RayCaptionError, export
 from ray_caption.artifacts.caption_output import open_output
-from ray_caption.images.reading import read_image
-from ray_caption.report import training_sets
+from ray_caption.exports import training_sets
+from ray_caption.sources.reading import read_image
 from ray_caption.storage import files
 from tests.support.scenes import draw_scene, encode, scene_bytes, write_photos
 from tests.support.shards import write_tar

@@ -9,8 +9,9 @@ from playwright.sync_api import sync_playwright
 
 import ray_caption
 from ray_caption import InputError
-from ray_caption.artifacts.caption_output import Recipe, caption_table_with
-from ray_caption.report.gallery import write_gallery
+from ray_caption.artifacts.caption_output import caption_table_with
+from ray_caption.artifacts.recipe import Recipe
+from ray_caption.pages.gallery import write_gallery
 from ray_caption.storage.tables import conform
 from tests.support.scenes import scene_bytes, write_photos
 from tests.support.tiny import write_model

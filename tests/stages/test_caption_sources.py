@@ -11,7 +11,7 @@ from PIL import Image
 
 from ray_caption import InputError, RayCaptionError
 from ray_caption.batch import indexes
-from ray_caption.images.uris import parse_uri
+from ray_caption.sources.uris import parse_uri
 from tests.support.scenes import draw_scene, encode, scene_bytes, write_photos
 from tests.support.shards import write_tar
 

@@ -7,7 +7,7 @@ from ray_caption import InputError, prepare, status
 from ray_caption.artifacts.backbone_files import fetch_backbone
 from ray_caption.artifacts.model_folder import load_model
 from ray_caption.batch.devices import DeviceConfig
-from ray_caption.captioners.grid_encoder import grid_encoder
+from ray_caption.captioners.encoding.grid_encoder import grid_encoder
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.images.loading import load_pixels
 from ray_caption.models.captioning_model import CaptioningModel

@@ -315,7 +315,7 @@ def test_a_shuffled_list_reads_each_container_about_twice(caption, out, tmp_path
 
 
 def test_reads_in_flight_are_bounded_in_bytes(caption, out, tmp_path, monkeypatch):
-    from ray_caption.images import reading
+    from ray_caption.sources import reading
 
     monkeypatch.setattr(reading, "_BYTES_IN_FLIGHT", 4 * len(scene_bytes(0)))
     paths = list(write_photos(tmp_path / "photos", range(44)))

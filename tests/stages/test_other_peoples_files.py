@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 import ray_caption
 from ray_caption import InputError
 from ray_caption.cli.commands import app
-from ray_caption.report import tallies
-from ray_caption.report.exports import WRITERS
+from ray_caption.exports.tables import WRITERS
+from ray_caption.pages import tallies
 from tests.support.scenes import write_dataset, write_photos
 
 

@@ -12,8 +12,8 @@ import pytest
 
 import ray_caption
 from ray_caption import InputError, TemporaryError
-from ray_caption.images import downloads
-from ray_caption.images.uris import image_name
+from ray_caption.sources import downloads
+from ray_caption.sources.uris import image_name
 from ray_caption.storage import files, fsspec_stores, s3
 from tests.support.emulators import HAS_AZURITE, cloud_environment, emulator
 from tests.support.proxy import proxy
@@ -79,7 +79,9 @@ def on_s3(kind, request, monkeypatch, refuse, tmp_path):
     with proxy(request.getfixturevalue("s3_server").port, refuse=refuse) as port:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-        monkeypatch.setattr("ray_caption.storage.ranged._BUFFER_BYTES", 512)  # Or one read would fetch the whole zip.
+        monkeypatch.setattr(
+            "ray_caption.storage.filesystem._BUFFER_BYTES", 512
+        )  # Or one read would fetch the whole zip.
         s3.client.cache_clear()
         if kind == "zip":
             yield f"{bucket}/a.zip", put_member, lambda name: put_member(name, None)

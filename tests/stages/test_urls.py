@@ -14,9 +14,9 @@ import pytest
 
 import ray_caption
 from ray_caption import InputError, RayCaptionError, TemporaryError
-from ray_caption.images import downloads
-from ray_caption.images.urls import url_uri
-from ray_caption.storage.addresses import is_public
+from ray_caption.sources import downloads
+from ray_caption.sources.downloads import is_public
+from ray_caption.sources.urls import url_uri
 from tests.support.s3_server import free_port
 from tests.support.scenes import scene_bytes
 from tests.support.web_server import web_server

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from ray_caption import RayCaptionError
-from ray_caption.images.uris import parse_uri
+from ray_caption.sources.uris import parse_uri
 from tests.support.scenes import scene_bytes, write_photos
 
 

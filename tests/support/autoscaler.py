@@ -11,7 +11,7 @@ import yaml
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
 from cluster.local import free_port, own_ray_folder
-from ray_caption.distributed.private_cluster import loopback_only, no_cloud_probe
+from ray_caption.distributed.cluster.private_cluster import loopback_only, no_cloud_probe
 from tests.support.running import wait_for
 
 STORE_BYTES = 200 * 2**20

@@ -6,7 +6,7 @@ from torch.nn.utils.rnn import unpack_sequence
 from ray_caption.config.settings import ModelSettings
 from ray_caption.models.captioning_model import DECODERS
 from ray_caption.text.vocabulary import END, START
-from ray_caption.training.batches import make_batch
+from ray_caption.training.loop.batches import make_batch
 from tests.support.ablation_rows import ROWS
 
 G, E, D, CHANNELS, WORDS = 7, 5, 6, 9, 13

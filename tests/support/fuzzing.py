@@ -17,8 +17,8 @@ from pathlib import Path
 from ray_caption.config.job_file import load_job
 from ray_caption.datasets.annotations import read_datasets
 from ray_caption.errors import RayCaptionError
-from ray_caption.images.containers import index_container
-from ray_caption.images.lists import read_list
+from ray_caption.sources.containers.index import index_container
+from ray_caption.sources.lists import read_list
 from tests.support.shards import write_tar
 
 PIECES = [

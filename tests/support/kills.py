@@ -24,7 +24,7 @@ import pyarrow.parquet as pq
 import ray_caption
 from cluster.local import BUCKET, add_worker, minio, ray_nodes
 from ray_caption.artifacts.model_folder import load_model
-from ray_caption.images.containers import index_container
+from ray_caption.sources.containers.index import index_container
 from ray_caption.storage import files
 from ray_caption.storage.tables import CORPUS, conform, write_parquet
 from tests.support.collection import DISTINCT_IMAGES, caption_command, write_shards, write_tiny_model

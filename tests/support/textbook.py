@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from ray_caption.models.attention import Attention
-from ray_caption.models.lstm import lstm_update
-from ray_caption.models.simnet import SimNet
+from ray_caption.models.decoders.attention import Attention
+from ray_caption.models.decoders.layers import lstm_update
+from ray_caption.models.decoders.simnet import SimNet
 from ray_caption.text.vocabulary import PAD
 
 

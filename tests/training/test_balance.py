@@ -5,11 +5,11 @@ import torch
 from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.config.settings import ModelSettings, TrainSettings
 from ray_caption.models.captioning_model import CaptioningModel
-from ray_caption.models.dropout import Dropout
+from ray_caption.models.decoders.layers import Dropout
 from ray_caption.text.subjects import subject_weights
-from ray_caption.training.batches import summed_loss
-from ray_caption.training.objectives import TeacherForcing
-from ray_caption.training.task_builder import make_task
+from ray_caption.training.loop.batches import summed_loss
+from ray_caption.training.loop.objectives import TeacherForcing
+from ray_caption.training.runs.task_builder import make_task
 from tests.support.tiny import SIZES
 
 SIZES_BY_NOUN = {"train": 64, "bus": 16, "pizza": 4, "sink": 4, "zebra": 4}

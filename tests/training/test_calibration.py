@@ -5,10 +5,10 @@ import torch
 
 from ray_caption.artifacts.backbone_files import fetch_backbone
 from ray_caption.batch.devices import DeviceConfig
-from ray_caption.captioners.grid_encoder import grid_encoder
-from ray_caption.captioners.int8 import SAFE_WEIGHT, calibrate, quantise
+from ray_caption.captioners.encoding.grid_encoder import grid_encoder
+from ray_caption.captioners.encoding.int8 import SAFE_WEIGHT, calibrate, quantise
 from ray_caption.models.backbone import Backbone
-from ray_caption.training.calibration import _calibration
+from ray_caption.training.finishing.calibration import _calibration
 from tests.support.scenes import draw_scene, write_photos
 from tests.support.tiny import write_backbone
 

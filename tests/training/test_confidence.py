@@ -11,7 +11,7 @@ from PIL import Image
 import ray_caption
 from ray_caption.cli import results
 from ray_caption.metrics.quality import rank_correlation
-from ray_caption.training.confidence import _logistic_regression
+from ray_caption.training.finishing.confidence import _logistic_regression
 from tests.support import local
 from tests.support.scenes import write_dataset, write_photos
 from tests.support.tiny import SIZES

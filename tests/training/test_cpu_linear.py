@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from ray_caption.training.cpu_linear import speed_up_linear_layers
-from ray_caption.training.cross_entropy import cross_entropy
+from ray_caption.training.loop.cpu_kernels import cross_entropy, speed_up_linear_layers
 
 WORDS = 1031
 

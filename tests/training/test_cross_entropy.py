@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from ray_caption.training.cross_entropy import cross_entropy
+from ray_caption.training.loop.cpu_kernels import cross_entropy
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.1])

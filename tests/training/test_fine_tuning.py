@@ -11,8 +11,8 @@ from ray_caption.artifacts.backbone_files import fetch_pinned_backbone
 from ray_caption.artifacts.model_folder import load_model
 from ray_caption.artifacts.training_run import TrainingRun
 from ray_caption.config.settings import TrainSettings
-from ray_caption.training.fine_tuning import augment
-from ray_caption.training.schedule import lr_at
+from ray_caption.training.loop.fine_tuning import augment
+from ray_caption.training.loop.schedule import lr_at
 from tests.support import local
 from tests.support.tiny import SIZES
 

@@ -5,7 +5,7 @@ import pytest
 from ray_caption import InputError, RayCaptionError
 from ray_caption.artifacts.model_folder import load_model
 from ray_caption.artifacts.workdir import WorkDir
-from ray_caption.training.examples import load_examples
+from ray_caption.training.data.examples import load_examples
 from tests.support import local
 
 

@@ -10,11 +10,11 @@ from ray_caption.artifacts.training_run import TrainingRun
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.metrics.reward import CiderReward
 from ray_caption.metrics.scores import cider_by_image
-from ray_caption.models.decoder import Step
-from ray_caption.models.sampling import sample
-from ray_caption.models.word_rules import WordRules
+from ray_caption.models.decoders.interface import Step
+from ray_caption.models.search.sampling import sample
+from ray_caption.models.search.word_rules import WordRules
 from ray_caption.text.vocabulary import END, PAD, START, Vocabulary
-from ray_caption.training import objectives
+from ray_caption.training.loop import objectives
 from tests.support.tiny import SIZES
 
 

@@ -8,8 +8,8 @@ from ray_caption.config.settings import TopicSettings
 from ray_caption.metrics.scores import topic_quality
 from ray_caption.models.topic_extractor import TopicExtractor
 from ray_caption.storage.tables import FEATURES, PartTable
-from ray_caption.training.extractor import TopicTask, train_extractor
-from ray_caption.training.stores import locate_grids
+from ray_caption.training.data.stores import locate_grids
+from ray_caption.training.topics.extractor import TopicTask, train_extractor
 
 
 def test_training_images_get_topics_from_extractors_that_never_saw_them(tmp_path):

@@ -12,9 +12,10 @@ from ray_caption import InputError, RayCaptionError
 from ray_caption.artifacts.model_folder import load_model
 from ray_caption.artifacts.training_run import TrainingRun
 from ray_caption.artifacts.workdir import WorkDir
-from ray_caption.models.simnet import SimNet
+from ray_caption.models.decoders.simnet import SimNet
 from ray_caption.storage.tables import read_parquet
-from ray_caption.training import calibration, trainer, validation
+from ray_caption.training.finishing import calibration
+from ray_caption.training.loop import trainer, validation
 from tests.support import local
 from tests.support.scenes import write_dataset
 from tests.support.tiny import SIZES

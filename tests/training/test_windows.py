@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from ray_caption.training.stores import GridStore
-from ray_caption.training.windows import shuffled_windows
+from ray_caption.training.data.stores import GridStore
+from ray_caption.training.data.windows import shuffled_windows
 
 
 def epoch(images, batch_size, workers=1, seed=0):

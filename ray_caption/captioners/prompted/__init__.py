@@ -1,6 +1,6 @@
 """The captioners that take a prompt: `hf:`, `openai:` and `python:`. None of them imports torch in the driver."""
 
-from ray_caption.artifacts.caption_output import PromptedRecipe
+from ray_caption.artifacts.recipe import PromptedRecipe
 from ray_caption.captioners.prompted.base import PromptedCaptioner
 from ray_caption.captioners.prompted.hub import HubCaptioner
 from ray_caption.captioners.prompted.own import OwnCaptioner

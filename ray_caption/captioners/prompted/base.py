@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ray_caption.artifacts.caption_output import PromptedRecipe
+from ray_caption.artifacts.recipe import PromptedRecipe
 from ray_caption.batch.devices import DeviceConfig, choose_precision
 from ray_caption.batch.predictor import INPUT_TOKENS, OUTPUT_TOKENS, Predictor
-from ray_caption.captioners.caption import Caption
-from ray_caption.captioners.spec import CaptionerSpec
+from ray_caption.captioners.spec import Caption, CaptionerSpec
 from ray_caption.config.settings import PromptSettings
 from ray_caption.images.formats import BoundedJpeg
 from ray_caption.storage.tables import ErrorKind

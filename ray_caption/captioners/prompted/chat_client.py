@@ -13,12 +13,12 @@ from typing import Any
 import requests
 from requests.adapters import HTTPAdapter
 
-from ray_caption.artifacts.caption_output import PromptedRecipe
+from ray_caption.artifacts.recipe import PromptedRecipe
 from ray_caption.captioners.prompted.base import Reply, reply_from_text
 from ray_caption.config.settings import PromptSettings
 from ray_caption.errors import InputError, TemporaryError
 from ray_caption.images.decoding import blank_jpeg
-from ray_caption.storage.http import retry_after
+from ray_caption.sources.downloads import retry_after
 from ray_caption.storage.tables import ErrorKind
 
 _KEY = "OPENAI_API_KEY"

@@ -9,7 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
-from ray_caption.artifacts.caption_output import PromptedRecipe
+from ray_caption.artifacts.recipe import PromptedRecipe
 from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.prompted.base import Reply, reply_from_text
 from ray_caption.errors import InputError, RayCaptionError

@@ -12,8 +12,8 @@ from typing import Any
 from PIL import Image
 
 from ray_caption.batch.devices import ActorNeeds, DeviceConfig
-from ray_caption.captioners.caption import Caption
 from ray_caption.captioners.prompted.base import Answerer, PromptedCaptioner, Reply
+from ray_caption.captioners.spec import Caption
 from ray_caption.errors import InputError, RayCaptionError
 from ray_caption.storage.tables import ErrorKind
 

@@ -8,8 +8,8 @@ from ray_caption.config.settings import SPLIT_NAMES
 from ray_caption.datasets.annotations import delimited, paired, published, tables
 from ray_caption.datasets.annotations.dataset import Columns, Dataset
 from ray_caption.errors import InputError
-from ray_caption.images.folders import files_under
-from ray_caption.images.uris import parse_uri
+from ray_caption.sources.folders import files_under
+from ray_caption.sources.uris import parse_uri
 from ray_caption.storage import files
 
 _WELL_KNOWN = re.compile(

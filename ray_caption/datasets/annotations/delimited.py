@@ -14,8 +14,8 @@ from ray_caption.datasets.annotations.tables import (
     from_rows,
 )
 from ray_caption.errors import InputError
-from ray_caption.images.uris import is_image_name
 from ray_caption.progress import log
+from ray_caption.sources.uris import is_image_name
 from ray_caption.storage.csv_header import Header, find_header, plain_name
 from ray_caption.storage.text_files import open_lines
 

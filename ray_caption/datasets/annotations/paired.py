@@ -13,9 +13,9 @@ from ray_caption.datasets.annotations.dataset import (
 )
 from ray_caption.datasets.annotations.tables import find_caption_columns
 from ray_caption.errors import InputError
-from ray_caption.images.folders import files_under
-from ray_caption.images.shards import shard_members
-from ray_caption.images.uris import is_image_name, member_uri
+from ray_caption.sources.containers.shards import shard_members
+from ray_caption.sources.folders import files_under
+from ray_caption.sources.uris import is_image_name, member_uri
 from ray_caption.storage import files
 from ray_caption.storage.text_files import decode_text, parse_json, read_lines
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ray_caption.datasets.annotations.dataset import AnnotatedImage, Columns, Dataset, caption_text, id_text, split_name
 from ray_caption.datasets.annotations.tables import JSON_SHAPE, from_records
 from ray_caption.errors import InputError
-from ray_caption.images.uris import is_image_name
+from ray_caption.sources.uris import is_image_name
 from ray_caption.storage import files
 from ray_caption.storage.text_files import open_lines, parse_json, read_lines, read_text
 

@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from ray_caption.datasets.annotations.dataset import AnnotatedImage, Columns, Dataset, caption_text, id_text, split_name
 from ray_caption.errors import InputError
-from ray_caption.images.lists import URI_COLUMNS
-from ray_caption.images.parquet_images import cells, image_column
-from ray_caption.images.uris import is_image_name, member_uri, parse_uri
 from ray_caption.progress import log
+from ray_caption.sources.containers.parquet_images import cells, image_column
+from ray_caption.sources.lists import URI_COLUMNS
+from ray_caption.sources.uris import is_image_name, member_uri, parse_uri
 from ray_caption.storage import files
 from ray_caption.storage.csv_header import plain_name
 from ray_caption.storage.tables import open_parquet

@@ -1,0 +1,1 @@
+"""Running a backbone quickly, on a CPU or a GPU."""

@@ -1,0 +1,1 @@
+"""Captions in other tools' formats: tables, sidecars and training sets."""

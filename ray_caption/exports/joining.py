@@ -1,0 +1,135 @@
+"""An output's rows, matched with a user's own table as it is today."""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ray_caption.artifacts.caption_output import confidence_column
+from ray_caption.errors import InputError
+from ray_caption.progress import log, meter
+from ray_caption.sources.listing import look_up
+from ray_caption.sources.lists import LIST_SUFFIXES, Entries, read_entries, read_list
+from ray_caption.sources.spelling import Respeller
+from ray_caption.sources.uris import file_uri
+from ray_caption.sources.urls import SIGNED_URL
+from ray_caption.storage import files
+
+ADDED = pa.schema(
+    {
+        "caption": pa.string(),
+        "caption_confidence": pa.float32(),
+        "caption_error": pa.string(),
+        "caption_model_id": pa.string(),
+    }
+)
+_NO_PHOTO = "no_photo: This row names none."
+_NOT_CAPTIONED = "not_captioned: The output has no row for it. Run caption on this table."
+_UNNAMED = "Unnamed: 0"  # As pandas reads its own index back
+_CACHE_KIB = 256 * 1024
+
+
+class Lookup:
+    """A temporary SQLite table. Its columns are numbered, so no name or value of a user's is ever part of a query."""
+
+    def __init__(self, database: sqlite3.Connection, schema: pa.Schema) -> None:
+        self._database, self._schema = database, schema
+
+    def find(self, uris: pa.Array) -> pa.Table:
+        """A row for each `uri`, all null for one that is not there."""
+        query = """SELECT rows.* FROM json_each(?) AS wanted
+            LEFT JOIN rows ON rows.rowid = (SELECT rowid FROM rows WHERE c0 = wanted.value) ORDER BY wanted.key"""
+        rows = self._database.execute(query, [json.dumps(uris.to_pylist())]).fetchall()
+        return pa.table(list(zip(*rows, strict=True)), schema=self._schema) if rows else self._schema.empty_table()
+
+
+@contextmanager
+def lookup_of(tables: Iterable[pa.Table], schema: pa.Schema) -> Iterator[Lookup]:
+    """Of these columns, the first of which is `uri`."""
+    # SQLite keeps a database without a name in the temporary folder, and it is gone even after a kill.
+    with closing(sqlite3.connect("")) as database:
+        database.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+        database.execute(f"CREATE TABLE rows ({', '.join(f'c{place}' for place in range(len(schema)))})")
+        for table in tables:
+            rows = zip(*(table[name].to_pylist() for name in schema.names), strict=True)
+            database.executemany(f"INSERT INTO rows VALUES ({', '.join('?' * len(schema))})", rows)
+        database.execute("CREATE INDEX by_uri ON rows (c0)")
+        yield Lookup(database, schema)
+
+
+def joined_schema(path: str) -> pa.Schema:
+    """The table's own columns, and ours. Those get `generated_` before their names if the table has one of them."""
+    if not (files.stat(path) or files.is_folder(path)):
+        raise InputError(f"{path} does not exist.")
+    if files.is_folder(path) or files.suffix(path) not in LIST_SUFFIXES:
+        raise InputError(f"{path} is not a table to join. Name a list of photos: a .csv, .tsv, .txt or .parquet file.")
+    first = next(read_entries(path), None)
+    if first is None:
+        raise InputError(f"{path} has no rows.")
+    own = [column.with_name(column.name or _UNNAMED) for column in first.rows.schema]
+    prefix, taken = "", {column.name.lower() for column in own}
+    while any(prefix + name in taken for name in ADDED.names):
+        prefix += "generated_"
+    return pa.schema([*own, *(column.with_name(prefix + column.name) for column in ADDED)])
+
+
+def join_captions(path: str, schema: pa.Schema, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Every row of the table, in its order, with its caption or the reason for none."""
+    respell, matched, column = Respeller(), 0, ""
+    with (
+        meter("Joining", None, "rows") as shown,
+        lookup_of(map(_outcomes, parts), ADDED.insert(0, pa.field("uri", pa.string()))) as captions,
+    ):
+        for entries in read_entries(path):
+            found, column = _find(captions, entries, respell), entries.column
+            matched += len(found) - found["uri"].null_count
+            no_row = pc.if_else(entries.uris.is_null(), _NO_PHOTO, _NOT_CAPTIONED)
+            errors = pc.if_else(found["uri"].is_null(), no_row, found["caption_error"])
+            added = [errors if name == "caption_error" else found[name] for name in ADDED.names]
+            yield pa.table([*entries.rows.columns, *added], schema=schema)
+            shown.update(shown.done + len(found))
+    if not matched:
+        log.warning(
+            "the column %s of %s names no photo of this output. If another column has the photos, rename it to uri. "
+            "Relative paths start from the table's folder",
+            column,
+            path,
+        )
+
+
+def listed_rows(path: str, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """The rows whose photos the table names, each with the signature that its URL has there."""
+    respell = Respeller()
+    entries = (
+        pa.table({"uri": _as_spelled(each["uri"].to_pylist(), respell), SIGNED_URL: each[SIGNED_URL]})
+        for each in read_list(path)
+    )
+    with lookup_of(entries, pa.schema({"uri": pa.string(), SIGNED_URL: pa.string()})) as listed:
+        for part in parts:
+            found = listed.find(part["uri"])
+            yield part.append_column(SIGNED_URL, found[SIGNED_URL]).filter(found["uri"].is_valid())
+
+
+def _outcomes(part: pa.Table) -> pa.Table:
+    errors = pc.binary_join_element_wise(part["error_kind"], part["error"], ": ")
+    columns = [part["uri"], part["caption"], part[confidence_column(part.schema)], errors, part["model_id"]]
+    return pa.table(columns, names=["uri", *ADDED.names])
+
+
+def _find(captions: Lookup, entries: Entries, respell: Respeller) -> pa.Table:
+    found = captions.find(entries.uris)
+    unmatched = pc.and_(found["uri"].is_null(), entries.uris.is_valid()).combine_chunks()
+    if not pc.any(unmatched).as_py():
+        return found
+    spelled = _as_spelled(entries.uris.filter(unmatched).to_pylist(), respell)
+    return captions.find(pc.replace_with_mask(entries.uris, unmatched, spelled))
+
+
+def _as_spelled(uris: Sequence[str], respell: Respeller) -> pa.Array:
+    """`caption` stored a local path as the disk spells it. In a store, that would take a request for each row."""
+    local = [uri for uri in uris if uri.startswith("/")]
+    spelled = {uri: file_uri(info.path) for uri, info in zip(local, look_up(local, respell), strict=True) if info}
+    return pa.array([spelled.get(uri, uri) for uri in uris], pa.string())

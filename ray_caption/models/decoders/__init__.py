@@ -1,0 +1,1 @@
+"""The networks that write captions, one to a module, and the layers that they share."""

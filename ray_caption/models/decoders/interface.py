@@ -1,0 +1,68 @@
+"""What a search and the training loop need from a decoder."""
+
+from collections import defaultdict
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from ray_caption.models.decoders.attention import Rows
+from ray_caption.text.vocabulary import PAD, START
+
+State = tuple[Tensor, ...]
+"""Tensors with a row for each caption under way. Indexing them all alike reorders the captions."""
+
+Encoded = TypeVar("Encoded")
+"""Tuples of tensors with a row for each image."""
+_Read = TypeVar("_Read", contravariant=True)
+
+
+class Step(NamedTuple):
+    """What a decoder returns for one word."""
+
+    log_probabilities: Tensor
+    state: State
+    attention: dict[str, Tensor]
+
+
+class DecoderOutput(NamedTuple):
+    """What a decoder returns under teacher forcing."""
+
+    logits: Tensor
+    penalty: Tensor | float = 0.0
+    """Added to the summed loss."""
+
+
+class Searchable(Protocol[_Read]):
+    """What beam search needs. An ensemble offers only this."""
+
+    def start(self, encoded: _Read, width: int) -> State:
+        """The first state of `width` captions an image; an image's rows lie together."""
+
+    def step(self, encoded: _Read, state: State, words: Tensor) -> Step:
+        """Take each caption's last word, and predict the next."""
+
+
+class Decoder(Searchable[Encoded], Protocol[Encoded]):
+    """A network that writes captions, and can be trained."""
+
+    def encode(self, grids: Tensor, topics: Tensor) -> Encoded:
+        """All the work that is done once an image."""
+
+    def forward(self, grids: Tensor, topics: Tensor, words: PackedSequence, rows: Rows) -> DecoderOutput:
+        """Teacher-forced logits, one row for each of `words.data`. `rows` places the captions, longest first."""
+
+
+@torch.inference_mode()
+def replay(decoder: Searchable[Encoded], encoded: Encoded, tokens: Tensor) -> dict[str, Tensor]:
+    """For one caption an image, (B, length): each kind of weights under which each token came, (B, length, n)."""
+    state, words, steps = decoder.start(encoded, 1), torch.full_like(tokens[:, 0], START), defaultdict(list)
+    for written in tokens.T:
+        if (written == PAD).all():
+            break
+        _, state, attention = decoder.step(encoded, state, words)
+        words = written
+        for kind, weights in attention.items():
+            steps[kind].append(weights.float())
+    return {kind: torch.stack(weights, dim=1).cpu() for kind, weights in steps.items()}

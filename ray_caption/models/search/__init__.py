@@ -1,0 +1,1 @@
+"""Choosing a caption's words, with any decoder."""

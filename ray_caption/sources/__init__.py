@@ -1,0 +1,1 @@
+"""Where images are: naming, listing and reading them, without decoding any."""

@@ -1,0 +1,53 @@
+"""The columns of lists that ride along to the output."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ray_caption.errors import InputError
+from ray_caption.sources import lists
+from ray_caption.sources.uris import is_url
+from ray_caption.sources.urls import url_uri
+from ray_caption.storage.tables import CAPTIONS
+
+
+class ExtraColumns:
+    """Those of all the lists. A name that the output needs itself, such as `caption`, gets `input_` before it."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        merged: dict[str, pa.Field] = {}
+        for column in (column for path in paths for column in lists.extra_columns(path)):
+            if pa.types.is_dictionary(column.type):  # A category's small codes would overflow in a larger part.
+                column = column.with_type(column.type.value_type)
+            if merged.setdefault(column.name, column.with_nullable(True)).type != column.type:
+                raise InputError(f"The lists give the column {column.name} two different types. Make them agree.")
+        self._names = {name: _stored_name(name, list(merged)) for name in merged}
+        self.schema = pa.schema(column.with_name(self._names[name]) for name, column in merged.items())
+
+    def as_stored(self, entries: pa.Table) -> pa.Table:
+        """Under the output's names. In the row of a URL, further URLs lose their signatures too."""
+        url_rows = pc.match_substring_regex(entries["uri"], "^https?://")
+        for place, column in enumerate(entries.schema):
+            if column.name in self._names and pc.any(url_rows).as_py() and "string" in str(column.type):
+                entries = entries.set_column(place, column, _without_signatures(entries[place], url_rows.to_pylist()))
+        return entries.rename_columns([self._names.get(name, name) for name in entries.column_names])
+
+
+def _stored_name(name: str, taken: Sequence[str]) -> str:
+    if name.lower() not in CAPTIONS.names and not name.startswith("_"):
+        return name
+    name = f"input_{name}"
+    while name in taken:
+        name = f"input_{name}"
+    return name
+
+
+def _without_signatures(cells: pa.ChunkedArray, url_rows: Sequence[bool]) -> pa.Array:
+    def cleaned(cell: object) -> object:
+        if isinstance(cell, list):
+            return list(map(cleaned, cell))
+        return url_uri(cell) if isinstance(cell, str) and is_url(cell) else cell
+
+    pairs = zip(cells.to_pylist(), url_rows, strict=True)
+    return pa.array([cleaned(cell) if is_url_row else cell for cell, is_url_row in pairs], cells.type)

@@ -1,0 +1,225 @@
+"""From a user's sources to a stream of images to read. Whatever is named or found is listed or counted."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ray_caption.config.settings import SPLIT_NAMES, UrlSettings
+from ray_caption.errors import InputError
+from ray_caption.sources import lists
+from ray_caption.sources.containers.index import Index
+from ray_caption.sources.downloads import Downloader
+from ray_caption.sources.extra_columns import ExtraColumns
+from ray_caption.sources.finding import Source, glob_pattern
+from ray_caption.sources.folders import Skipped, junk_folder, may_be_image
+from ray_caption.sources.reading import PLANNED, listed_names
+from ray_caption.sources.sampling import Sample
+from ray_caption.sources.spelling import Respeller
+from ray_caption.sources.uris import MEMBER_SCHEMES, file_uri, is_member, is_url, parse_uri
+from ray_caption.storage import files
+from ray_caption.storage.filesystem import FileInfo
+from ray_caption.storage.tables import conform
+
+Indexer = Callable[[Sequence[FileInfo]], Iterable[Index]]
+
+_BATCH_ROWS = 16_384
+_CHECKED_BY_DEFAULT = 100_000
+
+
+@dataclass
+class Listing:
+    """The images of some sources. Iterating yields tables of `schema`, and fills in the counts."""
+
+    sources: Sequence[Source]
+    index_containers: Indexer
+    output: str | None = None
+    """A folder to pass over, as the output may lie inside the input."""
+    exclude: Sequence[str] = ()
+    """Globs for a name, or for the end of a path. All that lies under a matching folder is excluded too."""
+    split: str | None = None
+    limit: int | None = None
+    sample: Sample | None = None
+    check_changes: bool | None = None
+    respell: bool = True
+    """Whether a list's entry that does not exist is looked for under other spellings."""
+    urls: UrlSettings = field(default_factory=UrlSettings)
+
+    skipped: Skipped = field(default_factory=Skipped, init=False)
+    unchecked: int = field(default=0, init=False)
+    """List entries that were not looked up, so that a change to them goes unseen."""
+    needs_workers: bool = field(default=False, init=False)
+    """Set with the last batch before any containers, whose indexes the cluster builds."""
+    whole_containers: list[str] = field(default_factory=list, init=False)
+    unreadable: list[tuple[str, Exception]] = field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        self._extra_columns = ExtraColumns([source.path for source in self.sources if source.kind == "list"])
+        self.extras = self._extra_columns.schema
+        self.schema = pa.schema([*PLANNED, *self.extras])
+        if self.split and ("split" not in self.extras.names or any(s.kind != "list" for s in self.sources)):
+            raise InputError("The setting split needs lists with a split column as input, such as a corpus.parquet.")
+        globs = [glob.removeprefix("./").strip("/") for glob in self.exclude]
+        self._excluded = [glob_pattern(f"**/{glob}{below}") for glob in globs for below in ("", "/**")]
+        self._respell = Respeller()
+
+    def covers(self, uri: str) -> bool:
+        """Whether the image would be listed if it still existed."""
+        path = parse_uri(uri).path
+        return any(source.covers(path) and not self._is_excluded(path, source) for source in self.sources)
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        return self.sample.draw(self._all(), self.schema) if self.sample else self._all()
+
+    def _all(self) -> Iterator[pa.Table]:
+        left = self.limit
+        for source in self.sources:
+            for batch in self._list_entries(source) if source.kind == "list" else self._images(source):
+                batch = conform(batch.slice(0, left), self.schema)
+                yield batch
+                left = None if left is None else left - len(batch)
+                if left == 0:
+                    return
+
+    def _is_excluded(self, path: str, source: Source) -> bool:
+        """A glob may begin with the source's own name, but no folder above that counts."""
+        below = path.removeprefix(files.parent(source.folder))
+        return any(pattern.fullmatch(below) for pattern in self._excluded)
+
+    def _why_skipped(self, path: str, source: Source) -> str | None:
+        junk = junk_folder(path, source.path)
+        return f"in {junk}" if junk else "excluded" if self._excluded and self._is_excluded(path, source) else None
+
+    def _files(self, source: Source) -> Iterator[FileInfo]:
+        if source.kind == "file":
+            yield from filter(None, [files.stat(source.path)])
+            return
+
+        def on_unreadable(path: str, error: OSError) -> None:
+            could_match = not source.glob or source.matches(path) or not files.suffix(path)
+            if could_match and not self._why_skipped(path, source):
+                self.unreadable.append((path, error))
+
+        resolve_file, absent = files.resolver(), source.named_files()
+        walk = files.walk if self.limit else files.walk_quickly
+        for info in walk(source.path, on_unreadable, source.depth):
+            is_output = self.output not in (None, source.path) and info.path.startswith(f"{self.output}/")
+            if is_output or not source.matches(info.path):
+                continue
+            absent.discard(info.path)
+            reason = self._why_skipped(info.path, source)
+            if reason:
+                self.skipped.add(reason, info.path)
+            else:
+                yield info._replace(path=resolve_file(info.path))
+        self.unreadable += [(path, FileNotFoundError("it does not exist")) for path in sorted(absent)]
+
+    def _images(self, source: Source) -> Iterator[pa.Table]:
+        images: list[FileInfo] = []
+        containers: list[FileInfo] = []
+        for info in self._files(source):
+            if source.opens(info.path):
+                containers.append(info)
+            elif source.kind == "file" or may_be_image(info.path):
+                images.append(info)
+            else:
+                self.skipped.add(files.suffix(info.path) or "without a suffix", info.path)
+            if len(images) == min(_BATCH_ROWS, self.limit or _BATCH_ROWS):
+                yield _file_items(images)
+                images = []
+        self.needs_workers |= bool(containers)
+        yield _file_items(images)
+        for info, index in zip(containers, self.index_containers(containers), strict=True):
+            yield from self._members(info, index)
+
+    def _members(self, container: FileInfo, index: Index) -> Iterator[pa.Table]:
+        items = index.distinct_items()
+        self.skipped.add("with a name that comes again", container.path, len(index.items) - len(items))
+        if index.problem:
+            self.unreadable.append((container.path, index.problem))
+            yield _file_items([container])  # It gets an error row of its own.
+            # Without a version a member counts as unchanged, so that damage costs no caption.
+            yield items.drop_columns("source_version")
+            return
+        self.whole_containers.append(file_uri(container.path))
+        if not len(items):
+            self.skipped.add("without images inside", container.path)
+        is_inside = items["source_version"].is_valid()
+        yield items.filter(is_inside)
+        yield self._looked_up(items.filter(pc.invert(is_inside)).select(["uri"]))
+
+    def _list_entries(self, source: Source) -> Iterator[pa.Table]:
+        checked = 0
+        for batch in lists.read_list(source.path, self.skipped):
+            if self.split:
+                names = pc.utf8_lower(pc.utf8_trim_whitespace(batch["split"].cast(pa.string())))
+                same = [name for name, split in SPLIT_NAMES.items() if split == self.split]
+                batch = batch.filter(pc.is_in(names, value_set=pa.array(same)))
+            if self._excluded:
+                batch = batch.filter(pa.array([self._keeps(uri, source) for uri in batch["uri"].to_pylist()], "bool"))
+            batch = self._extra_columns.as_stored(batch.slice(0, self.limit))
+            if self.check_changes or (self.check_changes is None and checked < _CHECKED_BY_DEFAULT):
+                checked += len(batch)
+                batch = self._looked_up(batch)
+            else:
+                self.unchecked += len(batch)
+            yield batch
+
+    def _keeps(self, uri: str, source: Source) -> bool:
+        is_excluded = self._is_excluded(parse_uri(uri).path, source)
+        self.skipped.add("excluded", uri, is_excluded)
+        return not is_excluded
+
+    def _looked_up(self, entries: pa.Table) -> pa.Table:
+        """With the version and size of each file, and its `uri` as the file system spells it."""
+        if pc.all(is_member(entries["uri"])).as_py():  # A member has no version until it is read.
+            return entries
+        uris = entries["uri"].to_pylist()
+        found = look_up(uris, self._respell if self.respell else None)
+        versions = [info and info.version for info in found]
+        url_places = [place for place, uri in enumerate(uris) if is_url(uri)]
+        if url_places and self.check_changes:
+            for place, version in zip(url_places, self._url_versions(entries.take(url_places)), strict=True):
+                versions[place] = version
+        else:  # It would double the requests to other people's servers.
+            self.unchecked += len(url_places)
+        spelled = [file_uri(info.path) if info else uri for uri, info in zip(uris, found, strict=True)]
+        return (
+            entries.set_column(entries.column_names.index("uri"), "uri", pa.array(spelled, pa.string()))
+            .append_column("source_version", pa.array(versions, pa.string()))
+            .append_column("_size", pa.array([info and info.size for info in found], pa.int64()))
+        )
+
+    def _url_versions(self, entries: pa.Table) -> list[str | None]:
+        with closing(Downloader(self.urls)) as downloader, ThreadPoolExecutor(32) as pool:
+            return list(pool.map(downloader.version, listed_names(entries)))
+
+
+def look_up(uris: Sequence[str], respell: Respeller | None = None) -> list[FileInfo | None]:
+    """None for a file that cannot be found, for a container's member, and for a URL."""
+
+    def find(uri: str) -> FileInfo | None:
+        if uri.startswith(MEMBER_SCHEMES) or is_url(uri):
+            return None
+        path = parse_uri(uri).path
+        try:
+            info = files.stat(path)
+            meant = respell(path) if respell and not info else None
+            return files.stat(files.resolve(meant)) if meant else info
+        except ConnectionError:
+            raise
+        except (OSError, ValueError):  # Reading it will give the row its error.
+            return None
+
+    if not any(map(files.is_remote, uris)):
+        return list(map(find, uris))
+    with ThreadPoolExecutor(32) as pool:
+        return list(pool.map(find, uris))
+
+
+def _file_items(found: Sequence[FileInfo]) -> pa.Table:
+    uris, versions = [file_uri(info.path) for info in found], [info.version for info in found]
+    return pa.table({"uri": uris, "source_version": versions, "_size": [info.size for info in found]})

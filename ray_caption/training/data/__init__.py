@@ -1,0 +1,1 @@
+"""What training learns from, and the order in which it is read."""

@@ -1,0 +1,36 @@
+"""All that a training worker is given. The grids stay in storage; the rest is small."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ray_caption.artifacts.backbone_files import BackboneFiles
+from ray_caption.artifacts.model_folder import ModelDescription
+from ray_caption.artifacts.training_run import TrainingRun
+from ray_caption.training.data.stores import Indices, InputStore
+
+
+@dataclass(frozen=True)
+class TrainingTask:
+    """One phase of one run. `uris`, `captions`, `topics`, `weights` and `store` have an entry for each image."""
+
+    run: TrainingRun
+    folder: str
+    description: ModelDescription
+    extractor: bytes | None
+    store: InputStore
+    uris: list[str]
+    captions: list[list[str]]
+    topics: Indices
+    """(images, m) word ids."""
+    weights: NDArray[np.float64]
+    """Of each image's loss. Their mean over the training images is 1."""
+    training: Indices
+    validation: Indices
+    initial: bytes | None = None
+    """Some of the decoder's first weights."""
+    backbone: BackboneFiles | None = None
+    """The backbone that is or was fine-tuned. The store then holds pixels."""
+    until: int | None = None
+    """Pause after this epoch."""

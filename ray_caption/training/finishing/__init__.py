@@ -1,0 +1,1 @@
+"""What a model gets once its weights are final."""

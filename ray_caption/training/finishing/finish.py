@@ -1,0 +1,27 @@
+"""What a model folder gets once its weights are final: int8 ranges, a confidence estimate and a card."""
+
+import functools
+
+from ray_caption.artifacts.model_card import write_card
+from ray_caption.artifacts.model_folder import CONFIDENCE_FILE, load_model
+from ray_caption.artifacts.training_run import MODEL_FOLDER
+from ray_caption.artifacts.workdir import WorkDir
+from ray_caption.progress import log
+from ray_caption.storage import files
+from ray_caption.training.data.task import TrainingTask
+from ray_caption.training.finishing.calibration import RunOnWorker, add_calibration
+from ray_caption.training.finishing.confidence import fit_confidence
+
+
+def finish_model(workdir: WorkDir, task: TrainingTask, run_on_worker: RunOnWorker) -> None:
+    """Add whatever the model in the task's folder still lacks."""
+    folder = files.join(task.folder, MODEL_FOLDER)
+    model = load_model(folder)
+    if not model.tuned_backbone():
+        add_calibration(workdir, task, run_on_worker)
+    if not len(task.validation):
+        log.warning("This model's captions will have no confidence, which is fitted on validation images.")
+    elif not model.confidence:
+        confidence = run_on_worker(functools.partial(fit_confidence, model, task))
+        files.write_bytes(files.join(folder, CONFIDENCE_FILE), confidence)
+    write_card(folder, model, len(task.validation))

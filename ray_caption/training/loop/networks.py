@@ -1,0 +1,62 @@
+"""The networks that a training worker builds from its task."""
+
+import math
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from ray_caption.artifacts.model_folder import StoredModel
+from ray_caption.models.backbone import Backbone
+from ray_caption.models.captioning_model import CaptioningModel
+from ray_caption.text.vocabulary import UNKNOWN
+from ray_caption.training.data.task import TrainingTask
+from ray_caption.training.loop.fine_tuning import WithBackbone
+from ray_caption.training.loop.phases import PHASES
+
+_BY_WORD = ("embed.weight", "output.weight", "output.bias", "output_bias")
+
+
+@dataclass(frozen=True)
+class Networks:
+    """The model, and which part of it the optimiser changes."""
+
+    model: CaptioningModel
+    trained: nn.Module
+    """The decoder, with the backbone while that is fine-tuned."""
+    backbone: Backbone | None
+    """Present when the task's store holds pixels."""
+
+    def grids(self, inputs: Tensor) -> Tensor:
+        return self.backbone(inputs) if self.backbone else inputs
+
+    def to_stored(self, cider: float | None) -> StoredModel:
+        scores = {} if cider is None else {"val_CIDEr": cider}
+        return self.model.to_stored(scores, self.backbone.network if self.backbone else None)
+
+
+def build_networks(task: TrainingTask, device: torch.device) -> Networks:
+    model = CaptioningModel(task.description)
+    if model.extractor and task.extractor:
+        model.extractor.load_state_dict(safetensors.torch.load(task.extractor))
+    if task.initial:
+        _start_from(safetensors.torch.load(task.initial), model.decoder)
+    backbone = Backbone(task.backbone).to(device) if task.backbone else None
+    trained = model.to(device).decoder
+    if backbone and PHASES[task.run.phase].trains_backbone:
+        trained = WithBackbone(backbone, model.decoder, task.run.train.fine_tune_layers)
+    return Networks(model, trained, backbone)
+
+
+def _start_from(initial: dict[str, Tensor], decoder: nn.Module) -> None:
+    """Take the weights that fit. Words that are new start as the unknown word, and share its probability."""
+    own = decoder.state_dict()
+    for name in own.keys() & initial.keys():
+        value = initial[name].float()
+        new = len(own[name]) - len(value)
+        if name in _BY_WORD and new > 0:
+            row = value[UNKNOWN] - (math.log(new) if value.ndim == 1 else 0)
+            value = torch.cat([value, row.expand(new, *row.shape)])
+        if value.shape == own[name].shape:
+            own[name].copy_(value)

@@ -1,0 +1,139 @@
+"""From a work folder and settings to what a training worker is given."""
+
+from collections import Counter
+
+import numpy as np
+import safetensors.numpy
+
+from ray_caption.artifacts.model_folder import ModelDescription
+from ray_caption.artifacts.training_run import TrainingRun
+from ray_caption.artifacts.workdir import TopicSet, WorkDir
+from ray_caption.config.settings import ModelSettings, TrainSettings
+from ray_caption.errors import InputError
+from ray_caption.models.captioning_model import topic_ids
+from ray_caption.progress import log
+from ray_caption.storage import files
+from ray_caption.storage.documents import fingerprint
+from ray_caption.text.subjects import subject_weights
+from ray_caption.text.vocabulary import Vocabulary
+from ray_caption.text.word_vectors import read_word_vectors
+from ray_caption.training.data.examples import Examples, load_examples
+from ray_caption.training.data.task import TrainingTask
+from ray_caption.training.loop.phases import phase_folders
+from ray_caption.training.runs.resume import MAY_CHANGE_FREELY, stored_run
+from ray_caption.training.runs.start import Start, load_start, retired_starts
+
+
+def make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSettings) -> tuple[TrainingTask, Examples]:
+    """The task of a whole run, and the examples that it was made from."""
+    # A run that began from a bundled model goes on as it began, though a later release has replaced that model.
+    for start in [] if settings.overwrite else retired_starts(settings.start_from):
+        begun = next(filter(None, map(stored_run, phase_folders(folder.run_folder(settings.name)))), None)
+        if begun and settings.topic_set in (None, begun.topic_set):
+            examples = load_examples(folder, _topic_set(folder, begun.topic_set).features)
+            if begun.data == data_fingerprint(folder, examples, begun.topic_set, start):
+                return _build(folder, examples, begun.topic_set, start, architecture, settings), examples
+
+    topics_id = settings.topic_set or folder.require_latest("topics", settings.start_from)
+    features_id = _topic_set(folder, topics_id).features
+    if not settings.topic_set and features_id != folder.latest("features"):
+        raise InputError(f"The topics in {folder.path} are from other features. Run: ray-caption topics {folder.path}")
+    examples = load_examples(folder, features_id)
+    return _build(folder, examples, topics_id, load_start(settings), architecture, settings), examples
+
+
+def data_fingerprint(folder: WorkDir, examples: Examples, topics_id: str, start: Start | None) -> str:
+    """Of all that a run learns from. A run resumes only while it stays the same."""
+    return fingerprint(examples.fingerprint(), topics_id, folder.vocabulary().words, *([start.id] if start else []))
+
+
+def _topic_set(folder: WorkDir, topics_id: str) -> TopicSet:
+    topic_set = TopicSet.find(folder.description_path("topics", topics_id))
+    if topic_set is None:
+        raise InputError(
+            f"{folder.path} has no topics {topics_id}. To list them, run: ray-caption status {folder.path}"
+        )
+    return topic_set
+
+
+def _build(
+    folder: WorkDir,
+    examples: Examples,
+    topics_id: str,
+    start: Start | None,
+    architecture: ModelSettings,
+    settings: TrainSettings,
+) -> TrainingTask:
+    topic_set, prepared = _topic_set(folder, topics_id), folder.vocabulary()
+    if not prepared.words:
+        raise InputError(f"The vocabulary of {folder.path} is empty. Prepare it again with a min_count of 1.")
+    # Topics share the word embeddings, so each needs an id.
+    words, nouns, names = [*prepared.words, *topic_set.words], prepared.nouns, prepared.names
+    if start:
+        folder.check_model_reads(topic_set.features, start.description, start.name)
+        architecture = start.architecture(architecture)
+        words, nouns = start.description.vocabulary + words, start.description.nouns + nouns
+        names = start.description.names + names  # Of two spellings, the later one counts.
+    vocabulary = Vocabulary(list(dict.fromkeys(words)))
+    training = examples.in_split("train")[: settings.max_images]  # The corpus is stored in a random order.
+    description = ModelDescription(
+        settings=architecture,
+        backbone=folder.backbone(topic_set.features),
+        channels=examples.store.shape[1],
+        extractor=topic_set.extractor,
+        training={"images": len(training), **settings.model_dump(exclude=MAY_CHANGE_FREELY), "topic_set": topics_id},
+        scores={},
+        topic_words=topic_set.words,
+        vocabulary=vocabulary.words,
+        nouns=list(dict.fromkeys(nouns)),
+        names=list(dict.fromkeys(names)),
+        teachers=prepared.teachers,
+        datasets=Counter(examples.images[image].image_id.partition("/")[0] for image in training),
+        started_from=start.description.as_ancestor(start.name, start.id) if start else None,
+        topics_from=topic_set.lender,
+    )
+    topics, given = stored_topics(folder, topics_id, examples), topic_set.extractor.given
+    if not given and len(topics[0]) < min(architecture.topics, len(topic_set.words)):
+        raise InputError(
+            f"model.topics is {architecture.topics}, and {len(topics[0])} an image are stored. "
+            f"Run: ray-caption topics {folder.path} --set keep={architecture.topics}"
+        )
+    captions = [[] if image.split == "test" else image.captions for image in examples.images]
+    weights = np.ones(len(captions))
+    weights[training] = subject_weights([captions[image] for image in training], settings.balance)
+    data = data_fingerprint(folder, examples, topics_id, start)
+    return TrainingTask(
+        run=TrainingRun(data=data, topic_set=topics_id, model=architecture, train=settings),
+        folder=folder.run_folder(settings.name),
+        description=description,
+        extractor=None if given else files.read_bytes(folder.extractor_path(topics_id)),
+        store=examples.store,
+        uris=[image.uri for image in examples.images],
+        captions=captions,
+        topics=np.array([topic_ids(vocabulary, ranked, architecture.topics) for ranked in topics]),
+        weights=weights,
+        training=training,
+        validation=examples.in_split("val"),
+        initial=start.decoder if start else None,
+    )
+
+
+def stored_topics(folder: WorkDir, topics_id: str, examples: Examples) -> list[list[str]]:
+    parts = folder.topics(topics_id).read(["uri", "source_version", "topics"])
+    stored = {(row["uri"], row["source_version"]): row["topics"] for part in parts for row in part.to_pylist()}
+    if any(stored.get(image) is None for image in examples.versions.items()):
+        raise InputError(
+            f"{folder.path} has new or changed images without topics. Run: ray-caption topics {folder.path}"
+        )
+    return [stored[image] for image in examples.versions.items()]
+
+
+def first_embeddings(path: str, description: ModelDescription, seed: int) -> bytes:
+    """Words that the file lacks start at random, at the scale of the others."""
+    vocabulary, width = Vocabulary(description.vocabulary), description.settings.embedding_size
+    vectors = read_word_vectors(files.resolve(path), vocabulary.words, width)
+    log.info("%s has vectors for %d of the %d words", path, len(vectors), len(vocabulary.words))
+    known = np.stack(list(vectors.values()))
+    embeddings = np.random.default_rng(seed).normal(0, known.std(), (len(vocabulary), width)).astype(np.float32)
+    embeddings[vocabulary.ids(vectors)] = known
+    return safetensors.numpy.save({"embed.weight": embeddings})

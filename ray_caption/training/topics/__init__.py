@@ -1,0 +1,1 @@
+"""Making a topic extractor and a topic set."""
