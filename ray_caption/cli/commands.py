@@ -223,7 +223,10 @@ def explain(
     settings = _job(["caption"], None, sets, model=model, topics=topics, overwrite=overwrite).caption.given()
     if settings.keys() & {"input", "output"}:
         raise ray_caption.InputError("explain takes its images and its page as arguments, and not as settings.")
-    count = ray_caption.explain(images, output, **settings)
+    models = settings.pop("model", None) or [None]  # The setting is a list, since `caption` takes ensembles.
+    if len(models) > 1:
+        raise ray_caption.InputError("explain shows one model's attention, and not an ensemble's. Name one model.")
+    count = ray_caption.explain(images, output, model=models[0], **settings)
     log.info("%s shows %s", output, counted(count, "photo"))
 
 

@@ -38,6 +38,7 @@ def test_each_command_is_a_public_function():
         ("caption . -o out --set train.epochs=2", "no effect on caption"),
         ("caption . -o out --set oops", "key=value"),
         ("caption . -o out --model nothing", "neither a model folder"),
+        ("explain . -o page.html --set model=[a,b]", "Name one model"),
         ("extract .", "not a work folder"),
         ("run job.yaml", "does not exist"),
         ("status .", "neither a caption output nor a work folder"),
@@ -78,3 +79,9 @@ def test_prepare_and_status(cli, tmp_path):
     assert (images, dropped) == ("15 images (12 train, 2 val, 1 test), 30 captions", "Images left out: none")
     assert vocabulary.startswith("Vocabulary: 10 words") and topics.startswith("Words fit to be topics: 7,")
     assert cli("status", tmp_path / "work").stdout == "Corpus: 15 images (12 train, 2 val, 1 test)\n"
+
+
+def test_explain_takes_a_model(cli, tiny_model, tmp_path):
+    write_photos(tmp_path / "photos", range(2))
+    result = cli("explain", tmp_path / "photos", "-o", tmp_path / "page.html", "--model", tiny_model)
+    assert result.returncode == 0 and "shows 2 photos" in result.stderr, result.stderr
