@@ -4,7 +4,6 @@ import secrets
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -26,20 +25,11 @@ os.environ.update(HF_DATASETS_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
-UNAVOIDABLE_SKIPS = ("no GPU", "this processor", "the real datasets", "this copy lacks the commit", "out of time")
+UNAVOIDABLE_SKIPS = ("no GPU", "this processor", "the real datasets", "this copy lacks the commit")
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that skips for want of something installable")
-    parser.addoption("--deadline", type=int, help="in seconds since 1970; begin no test that may run past it")
-
-
-def pytest_runtest_setup(item):
-    deadline, own_limit = item.config.getoption("--deadline"), item.get_closest_marker("timeout")
-    # On a slow processor, a long test uses about half of its time limit.
-    needed = float(own_limit.args[0] if own_limit else item.config.getini("timeout")) / 2
-    if deadline and time.time() + needed > deadline:
-        pytest.skip(f"out of time, so this was NOT RUN: {item.nodeid}")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
