@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import ray_caption
+from ray_caption.config.decoders import DECODER_SETTINGS, DecoderSettings
 from ray_caption.config.settings import BatchSettings, CaptionerSettings, DecodingSettings, Job, Section
 
 ROOT = Path(__file__).parents[1]
@@ -32,7 +33,14 @@ def table(title, fields):
 def wanted_page():
     tables = []
     for title, section in Job.model_fields.items():
-        if isinstance(section.default, Section) and title != "teacher":  # It has the settings of caption.
+        if title == "model":
+            shared = DecoderSettings.model_fields
+            tables.append(table(title, {name: section.annotation.model_fields[name] for name in shared}))
+            for decoder, kind in DECODER_SETTINGS.items():
+                fields = {name: field for name, field in kind.model_fields.items() if name != "decoder"}
+                own = {name: field for name, field in fields.items() if repr(field) != repr(shared.get(name))}
+                tables.append(table(f"model, with decoder: {decoder}", own))
+        elif isinstance(section.default, Section) and title != "teacher":  # It has the settings of caption.
             shared = BatchSettings.model_fields if isinstance(section.default, BatchSettings) else {}
             fields = section.annotation.model_fields
             tables.append(table(title, {name: fields[name] for name in fields if name not in shared}))

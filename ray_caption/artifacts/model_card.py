@@ -42,11 +42,10 @@ def write_card(folder: str, model: StoredModel, validation_images: int) -> None:
 
 def _paragraphs(model: StoredModel, validation_images: int) -> Iterator[str]:
     described = model.description
-    decoder = {"simnet": "simNet", "attfcn": "Semantic attention"}[described.settings.decoder]
     state = "fine-tuned" if model.tuned_backbone() else "frozen"
     yield f"# Captioning model {model.id}"
     yield (
-        f"{decoder} with {counted(len(described.vocabulary), 'word')} and "
+        f"{described.settings.title} with {counted(len(described.vocabulary), 'word')} and "
         f"{counted(len(described.topic_words), 'topic word')}, on the {state} backbone "
         f"{_code(described.backbone.name)}. `model.json` has all of its settings."
     )

@@ -11,7 +11,8 @@ import safetensors.numpy
 from pydantic import BaseModel
 
 from ray_caption.artifacts.backbone_files import BackboneFiles, BackboneSpec, fetch_pinned_backbone
-from ray_caption.config.settings import ModelSettings, TopicSource
+from ray_caption.artifacts.stored_settings import StoredDecoder
+from ray_caption.config.settings import TopicSource
 from ray_caption.errors import InputError
 from ray_caption.storage import files
 from ray_caption.storage.documents import Document, fingerprint
@@ -55,7 +56,7 @@ class Ancestor(BaseModel):
 class ModelDescription(Document):
     """The content of `model.json`: all that is needed to build the networks, and where they came from."""
 
-    settings: ModelSettings
+    settings: StoredDecoder
     backbone: BackboneSpec
     channels: int
     """The width of the backbone's grid cells."""

@@ -4,7 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, field_validator
 
-from ray_caption.config.settings import ModelSettings, TrainSettings
+from ray_caption.artifacts.stored_settings import StoredDecoder
+from ray_caption.config.settings import TrainSettings
 from ray_caption.storage.documents import Document
 
 RUN_FILE, CHECKPOINT_FILE, MODEL_FOLDER = "run.json", "checkpoint.safetensors", "model"
@@ -51,7 +52,7 @@ class TrainingRun(Document):
     """A fingerprint of the captions, vocabulary, grids and topics."""
     topic_set: str = ""
     phase: PhaseName = "frozen"
-    model: ModelSettings
+    model: StoredDecoder
     train: TrainSettings
     epochs: list[Epoch] = []  # noqa: RUF012 - pydantic copies defaults
     under_way: EpochProgress = EpochProgress()

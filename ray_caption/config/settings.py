@@ -1,57 +1,25 @@
-"""Every setting, explained once, and the job file that holds them."""
+"""The settings of each stage, explained once, and the job file that holds them. The decoders' are in decoders.py."""
 
-import os
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from ray_caption.config.decoders import ModelSettings
+from ray_caption.config.section import MAX_COUNT, Count, Location, Locations, Section, Share
 
 DEFAULT_BACKBONE = "timm/resnet50.a1_in1k"
 DEFAULT_MIN_CONFIDENCE = 0.5
-MAX_WORDS, MAX_WIDTH, MAX_COUNT = 1000, 16_384, 100_000
+MAX_WORDS = 1000
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "restval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 
-
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _as_list(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str | os.PathLike) else value
-
-
-Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
-Locations = Annotated[list[Location], BeforeValidator(_as_list)]
 RunName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
-Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
-Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
-Share = Annotated[float, Field(ge=0, lt=1)]
 Split = Literal["train", "val", "test"]
 TopicSource = Literal["fcn", "rk", "knn", "truth", "file"]
 FloatPrecision = Literal["auto", "float32", "bfloat16", "float16"]
-
-
-class Section(BaseModel):
-    """One section of a job file. It refuses keys that it does not know."""
-
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True, allow_inf_nan=False
-    )
-
-    def given(self) -> dict[str, Any]:
-        """The settings that someone chose, without the defaults."""
-        return self.model_dump(exclude_unset=True)
 
 
 class ColumnSettings(Section):
@@ -159,63 +127,6 @@ class TopicSettings(Section):
     """The peak of the extractor's one-cycle schedule. It is lowered for grids of large values."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Seeds the order of the images."""
-
-
-class ModelSettings(Section):
-    """The defaults of the gate, the attentions, the topics and dropout won the search in docs/results.md."""
-
-    decoder: Literal["simnet", "attfcn"] = "simnet"
-    """`simnet`, or `attfcn` for semantic attention with any topic source."""
-    grid_size: Width = 512
-    """The width of a projected grid cell; in attfcn, of the LSTM's input."""
-    embedding_size: Width = 256
-    """The width of word and topic embeddings."""
-    hidden_size: Width = 512
-    """The width of the LSTM."""
-    topics: Width = 4
-    """The topics, or attributes, that the decoder sees."""
-    dropout: Share = 0.43
-    """On the LSTM's inputs and its state; half as much before the output layer. For attfcn the default is 0.3."""
-    input_attention: bool = False
-    """simnet: over the grid, or else the LSTM gets its mean. attfcn, true by default: attributes enter it."""
-    output_attention: bool = True
-    """simnet: over the grid, for the output. attfcn: whether attributes enter the output."""
-    topic_attention: bool = True
-    """simnet: over the topics."""
-    gate: Literal["learned"] | Annotated[float, Field(ge=0, le=1)] = "learned"
-    """simnet: `learned`, or a fixed weight for the topics' side; 0.5 is the paper's "no gate"."""
-    shared_scorer: bool = False
-    """simnet: the gate scores with topic attention's weights, as in the paper."""
-    gate_size: Width = 64
-    """simnet: the width of a scorer that is not shared."""
-    gate_temperature: PositiveFloat = 0.59
-    """simnet: divides the gate's score. Above 1 the gate stays nearer to 0.5."""
-    gate_penalty: Annotated[float, Field(ge=0)] = 0.01
-    """simnet: the loss's weight on the gate's squared log-odds. At 0, as in the paper, the gate can stick at 1."""
-    visual_attention_size: Width = 32
-    """simnet: the width of input and of output attention."""
-    topic_attention_size: Width = 64
-    """simnet: the width of topic attention (5 in the paper)."""
-    layer_norm: bool = True
-    """simnet: normalise the projected grid (the paper does not)."""
-    fusion: Literal["attention", "max", "concatenate"] = "attention"
-    """attfcn: how attributes are combined: `attention`, `max` or `concatenate` (ATT, MAX and CON)."""
-    attention_penalty: Annotated[float, Field(ge=0)] = 0.001
-    """attfcn: the weight of the attention regulariser."""
-    penalty_p: Annotated[float, Field(ge=1)] = 2
-    """attfcn: the regulariser's p, against attention that stays on one attribute."""
-    penalty_q: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """attfcn: its q, against attention that is spread at one step."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _semantic_attentions_defaults(cls, values: Any) -> Any:
-        is_semantic = isinstance(values, dict) and values.get("decoder") == "attfcn"
-        return {"input_attention": True, "dropout": 0.3} | values if is_semantic else values
-
-    @property
-    def sees_topics(self) -> bool:
-        return self.topic_attention if self.decoder == "simnet" else self.input_attention or self.output_attention
 
 
 class TrainSettings(Section):

@@ -1,7 +1,7 @@
 """A decoder with its topic extractor and its words: all of a model but the backbone."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import safetensors.torch
@@ -12,13 +12,14 @@ from ray_caption.artifacts.model_folder import TUNED, ModelDescription, StoredMo
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.errors import InputError
 from ray_caption.models.decoders.attfcn import SemanticAttention
+from ray_caption.models.decoders.interface import Decoder
 from ray_caption.models.decoders.simnet import SimNet
 from ray_caption.models.search.beam_search import Hypotheses, beam_search
 from ray_caption.models.search.word_rules import WordRules
 from ray_caption.models.topic_extractor import best_topics, build_extractor
 from ray_caption.text.vocabulary import UNKNOWN, Vocabulary
 
-DECODERS: dict[str, Any] = {"simnet": SimNet, "attfcn": SemanticAttention}
+DECODERS: dict[str, Callable[..., Decoder[Any]]] = {"simnet": SimNet, "attfcn": SemanticAttention}
 
 
 def topic_ids(vocabulary: Vocabulary, ranked: Sequence[str], count: int) -> list[int]:

@@ -68,7 +68,11 @@ def open_search(trials: Trials, space: Space, data: str) -> Search:
         files.delete_folder(files.join(folder, "trials"))
         files.delete(files.join(folder, SEARCH_FILE))
     whole = load_job(None, trials.fixed)
-    values = {"model": whole.model, "train": whole.train, "tune": settings}
+    values = {
+        "model": whole.model.model_copy(update=dict(whole.model.architecture())),
+        "train": whole.train,
+        "tune": settings,
+    }
     fixed = {
         f"{section}.{name}": value
         for section, names in values.items()

@@ -20,7 +20,7 @@ from tests.support.tiny import SIZES
 def test_two_workers_share_a_precision_and_produce_the_gradient_of_one(ray_cluster, tmp_path):
     def gradient(images):
         torch.manual_seed(0)
-        model = SimNet(ModelSettings(**SIZES), 8, 12)
+        model = SimNet(ModelSettings(**SIZES).architecture(), 8, 12)
         grids, topics = torch.randn(5, 4, 8), torch.randint(4, 12, (5, 2))
         # The shares hold very different numbers of words, so a mean of means would not pass.
         captions = [[[1, *torch.randint(4, 12, (1 + 3 * n,)).tolist(), 2]] * (1 + n % 2) for n in range(5)]

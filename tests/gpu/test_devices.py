@@ -63,7 +63,7 @@ def test_most_captions_equal_those_of_a_cpu_in_float32(tiny_backbone, trained_mo
 def test_mixed_precision_learns_as_float32_does(device, dtype):
     def losses(dtype):
         torch.manual_seed(0)
-        decoder = SimNet(ModelSettings(**SIZES), 8, 12).to(device)
+        decoder = SimNet(ModelSettings(**SIZES).architecture(), 8, 12).to(device)
         captions = [[[1, *torch.randint(4, 12, (2 + n % 5,)).tolist(), 2]] * 3 for n in range(21)]
         batch = make_batch(torch.randn(21, 4, 8).to(device), torch.randint(4, 12, (21, 2)), captions)
         learn = TrainStep(decoder, torch.optim.Adam(decoder.parameters(), 0.01), TrainSettings(), dtype)

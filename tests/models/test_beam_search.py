@@ -19,7 +19,7 @@ def decoding(beams, max_words, keep, **options):
 
 def random_simnet(vocabulary, images, seed):
     torch.manual_seed(seed)
-    model = SimNet(ModelSettings(**SIZES), 8, len(vocabulary)).eval().requires_grad_(False)
+    model = SimNet(ModelSettings(**SIZES).architecture(), 8, len(vocabulary)).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter.mul_(4)
     return model, torch.randn(images, 4, 8), torch.randint(4, len(vocabulary), (images, 2))

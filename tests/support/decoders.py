@@ -41,7 +41,7 @@ def make(variant="simnet"):
     sizes = {"visual_attention_size": 4, "topic_attention_size": 3, "topics": 2}
     paper = {"input_attention": True, "shared_scorer": True, "gate_temperature": 1}
     settings = ModelSettings(grid_size=G, embedding_size=E, hidden_size=D, **sizes, **paper | VARIANTS[variant])
-    model = DECODERS[settings.decoder](settings, CHANNELS, WORDS)
+    model = DECODERS[settings.decoder](settings.architecture(), CHANNELS, WORDS)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.7)
     return model.double().eval(), torch.randn(3, 4, CHANNELS).double(), torch.tensor([[4, 9], [12, 5], [7, 8]])

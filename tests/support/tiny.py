@@ -48,7 +48,7 @@ def write_backbone(folder, size=32, output_stride=8):
 def write_model(folder, backbone, seed=0, **settings):
     """An untrained model. Its captions are nonsense, but they depend on the image."""
     description = ModelDescription(
-        settings=ModelSettings(**SIZES, **settings),
+        settings=ModelSettings(**SIZES, **settings).architecture(),
         backbone=fetch_backbone(str(backbone)).spec,
         channels=CHANNELS,
         training={},

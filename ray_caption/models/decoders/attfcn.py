@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
-from ray_caption.config.settings import ModelSettings
+from ray_caption.config.decoders import SemanticAttentionSettings
 from ray_caption.models.decoders.attention import Rows
-from ray_caption.models.decoders.interface import DecoderOutput, State, Step
+from ray_caption.models.decoders.interface import Decoder, DecoderOutput, State, Step
 from ray_caption.models.decoders.layers import Dropout, for_time_loop, lstm_update
 from ray_caption.models.devices import widen
 from ray_caption.text.vocabulary import START
@@ -25,10 +25,12 @@ class Encoded(NamedTuple):
     """E y^i, (B, attributes, d). MAX and CON leave one."""
 
 
-class SemanticAttention(nn.Module):
+class SemanticAttention(Decoder[Encoded]):
     """An LSTM that sees the image once, and attends over its attributes at its input and its output."""
 
-    def __init__(self, settings: ModelSettings, channels: int, vocabulary_size: int) -> None:
+    word_weights = ("embed.weight", "output_bias")
+
+    def __init__(self, settings: SemanticAttentionSettings, channels: int, vocabulary_size: int) -> None:
         super().__init__()
         m, d, n = settings.grid_size, settings.embedding_size, settings.hidden_size
         self.settings, attends = settings, settings.fusion == "attention"

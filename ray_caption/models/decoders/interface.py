@@ -1,14 +1,17 @@
 """What a search and the training loop need from a decoder."""
 
+import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from typing import NamedTuple, Protocol, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from ray_caption.config.settings import TrainSettings
 from ray_caption.models.decoders.attention import Rows
-from ray_caption.text.vocabulary import PAD, START
+from ray_caption.text.vocabulary import PAD, START, UNKNOWN
 
 State = tuple[Tensor, ...]
 """Tensors with a row for each caption under way. Indexing them all alike reorders the captions."""
@@ -44,14 +47,45 @@ class Searchable(Protocol[_Read]):
         """Take each caption's last word, and predict the next."""
 
 
-class Decoder(Searchable[Encoded], Protocol[Encoded]):
-    """A network that writes captions, and can be trained."""
+class Decoder(nn.Module, ABC, Generic[Encoded]):
+    """A network that writes captions, and can be trained. It is `Searchable`.
 
+    It is built from its settings (config/decoders.py), the width of a grid cell and the size of the vocabulary.
+    """
+
+    embed: nn.Embedding
+    """Of words and topics. `train.word_vectors` fills it."""
+    word_weights: ClassVar[tuple[str, ...]]
+    """The names of the weights that have a row for each word, and so grow with the vocabulary."""
+
+    @abstractmethod
     def encode(self, grids: Tensor, topics: Tensor) -> Encoded:
         """All the work that is done once an image."""
 
+    @abstractmethod
+    def start(self, encoded: Encoded, width: int) -> State: ...
+
+    @abstractmethod
+    def step(self, encoded: Encoded, state: State, words: Tensor) -> Step: ...
+
+    @abstractmethod
     def forward(self, grids: Tensor, topics: Tensor, words: PackedSequence, rows: Rows) -> DecoderOutput:
         """Teacher-forced logits, one row for each of `words.data`. `rows` places the captions, longest first."""
+
+    def warm_up(self, epochs: float, settings: TrainSettings) -> None:
+        """Called before each step of a run from scratch, with the epochs done so far."""
+
+    def start_from(self, initial: dict[str, Tensor]) -> None:
+        """Take the weights that fit. Words that are new start as the unknown word, and share its probability."""
+        own = self.state_dict()
+        for name in own.keys() & initial.keys():
+            value = initial[name].float()
+            new = len(own[name]) - len(value)
+            if name in self.word_weights and new > 0:
+                row = value[UNKNOWN] - (math.log(new) if value.ndim == 1 else 0)
+                value = torch.cat([value, row.expand(new, *row.shape)])
+            if value.shape == own[name].shape:
+                own[name].copy_(value)
 
 
 @torch.inference_mode()

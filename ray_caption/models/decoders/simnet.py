@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
-from ray_caption.config.settings import ModelSettings
+from ray_caption.config.decoders import SimNetSettings
+from ray_caption.config.settings import TrainSettings
 from ray_caption.models.decoders.attention import Attention, Rows, Scorer
-from ray_caption.models.decoders.interface import DecoderOutput, State, Step
+from ray_caption.models.decoders.interface import Decoder, DecoderOutput, State, Step
 from ray_caption.models.decoders.layers import Dropout, Layer, for_time_loop, lstm_update
 from ray_caption.models.devices import widen
 
@@ -41,13 +42,14 @@ class Prediction(NamedTuple):
     gate_log_odds: Tensor | None
 
 
-class SimNet(nn.Module):
+class SimNet(Decoder[Encoded]):
     """An LSTM that attends over the grid and over the topics. A gate merges the two for each word."""
 
+    word_weights = ("embed.weight", "output.weight", "output.bias")
     gate_freedom = 1.0
     """While training warms the gate up, this rises from 0, which holds the gate at 0.5."""
 
-    def __init__(self, settings: ModelSettings, channels: int, vocabulary_size: int) -> None:
+    def __init__(self, settings: SimNetSettings, channels: int, vocabulary_size: int) -> None:
         super().__init__()
         g, e, d = settings.grid_size, settings.embedding_size, settings.hidden_size
         wide, narrow = settings.visual_attention_size, settings.topic_attention_size
@@ -77,6 +79,9 @@ class SimNet(nn.Module):
         self.output = nn.Linear(e, vocabulary_size)
         self.dropout = Dropout(settings.dropout)
         self.output_dropout = Dropout(settings.dropout / 2)
+
+    def warm_up(self, epochs: float, settings: TrainSettings) -> None:
+        self.gate_freedom = epochs / settings.gate_warm_up if epochs < settings.gate_warm_up else 1
 
     def encode(self, grids: Tensor, topics: Tensor) -> Encoded:
         """Project the grids (Eq. 1), embed the topics' word ids, and compute every attention's keys."""

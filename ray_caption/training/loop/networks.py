@@ -1,6 +1,5 @@
 """The networks that a training worker builds from its task."""
 
-import math
 from dataclasses import dataclass
 
 import safetensors.torch
@@ -10,12 +9,9 @@ from torch import Tensor, nn
 from ray_caption.artifacts.model_folder import StoredModel
 from ray_caption.models.backbone import Backbone
 from ray_caption.models.captioning_model import CaptioningModel
-from ray_caption.text.vocabulary import UNKNOWN
 from ray_caption.training.data.task import TrainingTask
 from ray_caption.training.loop.fine_tuning import WithBackbone
 from ray_caption.training.loop.phases import PHASES
-
-_BY_WORD = ("embed.weight", "output.weight", "output.bias", "output_bias")
 
 
 @dataclass(frozen=True)
@@ -41,22 +37,9 @@ def build_networks(task: TrainingTask, device: torch.device) -> Networks:
     if model.extractor and task.extractor:
         model.extractor.load_state_dict(safetensors.torch.load(task.extractor))
     if task.initial:
-        _start_from(safetensors.torch.load(task.initial), model.decoder)
+        model.decoder.start_from(safetensors.torch.load(task.initial))
     backbone = Backbone(task.backbone).to(device) if task.backbone else None
-    trained = model.to(device).decoder
+    trained: nn.Module = model.to(device).decoder
     if backbone and PHASES[task.run.phase].trains_backbone:
         trained = WithBackbone(backbone, model.decoder, task.run.train.fine_tune_layers)
     return Networks(model, trained, backbone)
-
-
-def _start_from(initial: dict[str, Tensor], decoder: nn.Module) -> None:
-    """Take the weights that fit. Words that are new start as the unknown word, and share its probability."""
-    own = decoder.state_dict()
-    for name in own.keys() & initial.keys():
-        value = initial[name].float()
-        new = len(own[name]) - len(value)
-        if name in _BY_WORD and new > 0:
-            row = value[UNKNOWN] - (math.log(new) if value.ndim == 1 else 0)
-            value = torch.cat([value, row.expand(new, *row.shape)])
-        if value.shape == own[name].shape:
-            own[name].copy_(value)

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 import torch
 
 from ray_caption.artifacts.training_run import PhaseName
-from ray_caption.config.settings import ModelSettings, TrainSettings
+from ray_caption.config.decoders import DecoderSettings
+from ray_caption.config.settings import TrainSettings
 from ray_caption.errors import InputError
 from ray_caption.models.captioning_model import CaptioningModel
 from ray_caption.training.data.task import TrainingTask
@@ -35,7 +36,7 @@ class Phase:
     def objective(self, task: TrainingTask, model: CaptioningModel, dtype: torch.dtype) -> Objective:
         return TeacherForcing(task, model)
 
-    def architecture(self, whole: ModelSettings, settings: TrainSettings) -> ModelSettings:
+    def architecture(self, whole: DecoderSettings, settings: TrainSettings) -> DecoderSettings:
         """The parts of the model that this phase trains."""
         return whole
 
@@ -61,11 +62,9 @@ class Frozen(Phase):
     title = "training"
     epochs_setting, rate_setting = "epochs", "learning_rate"
 
-    def architecture(self, whole: ModelSettings, settings: TrainSettings) -> ModelSettings:
-        if whole.decoder != "simnet" or settings.visual_attention_first or not settings.fine_tune_epochs:
-            return whole
-        # simNet's paper leaves visual attention out until the backbone is trained too.
-        return whole.model_copy(update={"input_attention": False, "output_attention": False, "gate": 1.0})
+    def architecture(self, whole: DecoderSettings, settings: TrainSettings) -> DecoderSettings:
+        held_back = settings.fine_tune_epochs and not settings.visual_attention_first
+        return whole.without_visual_attention() if held_back else whole
 
 
 class FineTuning(Phase):

@@ -1,4 +1,4 @@
-"""The learning rate and the gate's warm-up. They go by progress alone, so there is no state to restore."""
+"""The learning rate. It goes by progress alone, so there is no state to restore."""
 
 import math
 
@@ -21,10 +21,6 @@ def lr_at(epochs: float, settings: TrainSettings) -> float:
     if settings.schedule == "one_cycle":
         return settings.learning_rate * one_cycle(epochs / settings.epochs)
     return settings.learning_rate * (0.5 ** (epochs / settings.half_life) if settings.schedule == "decay" else 1)
-
-
-def gate_freedom_at(epochs: float, settings: TrainSettings) -> float:
-    return epochs / settings.gate_warm_up if epochs < settings.gate_warm_up and not settings.start_from else 1
 
 
 def set_lr(optimizer: torch.optim.Optimizer, rate: float) -> None:

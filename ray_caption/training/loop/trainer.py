@@ -38,7 +38,7 @@ from ray_caption.training.loop import collectives
 from ray_caption.training.loop.checkpoint import restore_checkpoint, save_checkpoint
 from ray_caption.training.loop.networks import build_networks
 from ray_caption.training.loop.phases import PHASES
-from ray_caption.training.loop.schedule import gate_freedom_at, lr_at, set_lr
+from ray_caption.training.loop.schedule import lr_at, set_lr
 from ray_caption.training.loop.step import TrainStep, make_optimizer
 from ray_caption.training.loop.tensorboard import TensorBoardWriter
 from ray_caption.training.loop.validation import VALIDATION_BATCH, validate
@@ -132,7 +132,8 @@ class Trainer:
             torch.manual_seed(int(random.integers(2**62)))
             rate = lr_at(epoch + step / steps, settings)
             set_lr(self._train_step.optimizer, rate)
-            networks.model.decoder.gate_freedom = gate_freedom_at(epoch + step / steps, settings)
+            if not settings.start_from:
+                networks.model.decoder.warm_up(epoch + step / steps, settings)
             batch = self._objective(images, inputs if self._phase.trains_backbone else networks.grids(inputs))
             totals += self._train_step(batch)
             recent.append((images, batch.reward))

@@ -23,7 +23,6 @@ _MAY_CHANGE = {
     "fine_tune_epochs",
     "self_critical_epochs",
     "patience",
-    "gate_penalty",
     "topic_set",
     "start_from",
 }
@@ -39,9 +38,9 @@ def stored_run(folder: str) -> TrainingRun | None:
 def keep_gate_penalty(asked: ModelSettings, folders: list[str]) -> ModelSettings:
     """A run goes on with the penalty that it has, and not with the default, unless one is given."""
     begun = next(filter(None, map(stored_run, folders)), None)
-    if begun is None or "gate_penalty" in asked.model_fields_set:
+    if begun is None:
         return asked
-    return asked.model_copy(update={"gate_penalty": begun.model.gate_penalty})
+    return asked.model_copy(update=begun.model.model_dump(include=begun.model.free_within_a_run()) | asked.given())
 
 
 def resume(task: TrainingTask) -> TrainingRun:
@@ -55,7 +54,8 @@ def resume(task: TrainingTask) -> TrainingRun:
         start = ", or from another model" if task.initial or stored.train.start_from else ""
         raise InputError(f"{task.folder} was trained on other images, captions or topics{start}. {HOW_TO_RESTART}")
     before, now = (
-        run.model.model_dump(exclude=_MAY_CHANGE) | run.train.model_dump(exclude=_MAY_CHANGE | MAY_CHANGE_FREELY)
+        run.model.model_dump(exclude=run.model.free_within_a_run())
+        | run.train.model_dump(exclude=_MAY_CHANGE | MAY_CHANGE_FREELY)
         for run in (stored, task.run)
     )
     changed = differences(before, now)

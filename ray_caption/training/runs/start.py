@@ -3,19 +3,10 @@
 from typing import NamedTuple
 
 from ray_caption.artifacts.model_folder import ModelDescription, load_model, retired_models
+from ray_caption.config.decoders import DecoderSettings
 from ray_caption.config.parsing import differences
 from ray_caption.config.settings import ModelSettings, TrainSettings
 from ray_caption.errors import InputError
-
-_FREE_OF_WEIGHTS = {
-    "topics",
-    "dropout",
-    "gate_temperature",
-    "gate_penalty",
-    "attention_penalty",
-    "penalty_p",
-    "penalty_q",
-}
 
 
 class Start(NamedTuple):
@@ -25,14 +16,13 @@ class Start(NamedTuple):
     decoder: bytes | None
     """None for a retired model. A run that began from one has the weights in its checkpoint."""
 
-    def architecture(self, asked: ModelSettings) -> ModelSettings:
+    def architecture(self, asked: ModelSettings) -> DecoderSettings:
         """This model's own, with those changes that its weights allow."""
         own = self.description.settings
-        free = _FREE_OF_WEIGHTS - ({"topics"} if own.fusion == "concatenate" else set())
-        changed = differences(own.model_dump(exclude=free), asked.given())
+        changed = differences(own.model_dump(exclude=own.free_of_weights()), asked.given())
         if changed:
             raise InputError(f"The model in train.start_from has {changed}. Leave that setting out.")
-        return own.model_copy(update=asked.given())
+        return own.model_copy(update=own.known(asked.given()))
 
 
 def load_start(settings: TrainSettings) -> Start | None:

@@ -61,7 +61,7 @@ def _build(
     examples: Examples,
     topics_id: str,
     start: Start | None,
-    architecture: ModelSettings,
+    asked: ModelSettings,
     settings: TrainSettings,
 ) -> TrainingTask:
     topic_set, prepared = _topic_set(folder, topics_id), folder.vocabulary()
@@ -71,9 +71,9 @@ def _build(
     words, nouns, names = [*prepared.words, *topic_set.words], prepared.nouns, prepared.names
     if start:
         folder.check_model_reads(topic_set.features, start.description, start.name)
-        architecture = start.architecture(architecture)
         words, nouns = start.description.vocabulary + words, start.description.nouns + nouns
         names = start.description.names + names  # Of two spellings, the later one counts.
+    architecture = start.architecture(asked) if start else asked.architecture()
     vocabulary = Vocabulary(list(dict.fromkeys(words)))
     training = examples.in_split("train")[: settings.max_images]  # The corpus is stored in a random order.
     description = ModelDescription(
