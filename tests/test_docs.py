@@ -1,22 +1,18 @@
-"""Keeps the settings page and the keyword types equal to the settings. Run as a module, it rewrites both."""
+"""Keeps the settings page equal to the settings. Run as a module, it rewrites the page."""
 
 import inspect
 import json
 import re
-import subprocess
-import sys
-import types
-import typing
 from pathlib import Path
 
 import pytest
 
 import ray_caption
 from ray_caption.config.decoders import DECODER_SETTINGS, DecoderSettings
-from ray_caption.config.settings import BatchSettings, CaptionerSettings, DecodingSettings, Job, Section
+from ray_caption.config.settings import BatchSettings, DecodingSettings, Job, Section
 
 ROOT = Path(__file__).parents[1]
-PAGE, KEYWORDS = ROOT / "docs/settings.md", ROOT / "ray_caption/config/keywords.py"
+PAGE = ROOT / "docs/settings.md"
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("ray_caption/**/*.md")])
 MARK = "<!-- The rest is written by `python -m tests.test_docs`. -->\n"
 
@@ -48,51 +44,14 @@ def wanted_page():
     return PAGE.read_text().partition(MARK)[0] + MARK + "".join(tables)
 
 
-def type_hint(annotation):
-    """What a caller may pass. Text settings also take paths, and a list of them also takes a single one."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is typing.Annotated:
-        is_path = any(getattr(getattr(each, "func", None), "__name__", "") == "_as_text" for each in arguments)
-        return "PathLike" if is_path else type_hint(arguments[0])
-    if origin in (typing.Union, types.UnionType):
-        return " | ".join(map(type_hint, arguments))
-    if origin is list:
-        return "PathLike | Sequence[PathLike] | None"
-    if origin is tuple:
-        return "Sequence[float]"
-    return repr(annotation).replace("typing.", "") if origin else annotation.__name__.replace("NoneType", "None")
-
-
-def wanted_keywords():
-    kinds = {name: field.annotation for name, field in Job.model_fields.items() if name in ray_caption.__all__}
-    lines = [
-        '"""The settings as keyword types, for editors. `python -m tests.test_docs` writes this file."""',
-        "",
-        "from collections.abc import Sequence",
-        "from typing import Any, Literal, TypedDict",
-        "",
-        "from ray_caption.storage.files import PathLike",
-    ]
-    for function, kind in (kinds | {"Captioner": CaptionerSettings, "explain": DecodingSettings}).items():
-        lines.append(f"class {kind.__name__.replace('Settings', 'Keywords')}(TypedDict, total=False):")
-        parameters = inspect.signature(getattr(ray_caption, function)).parameters
-        fields = {name: field for name, field in kind.model_fields.items() if name not in parameters}
-        lines += [f"    {name}: {type_hint(field.annotation)}" for name, field in fields.items()]
-    command = [sys.executable, "-m", "ruff", "format", "-"]
-    return subprocess.run(command, input="\n".join(lines), cwd=ROOT, capture_output=True, text=True, check=True).stdout
-
-
-def test_the_keyword_types_match_the_settings():
-    assert KEYWORDS.read_text() == wanted_keywords(), "run: python -m tests.test_docs"
-
-
 @pytest.mark.parametrize("name", [name for name in ray_caption.__all__ if name.islower()])
 def test_a_public_function_documents_each_argument_and_setting(name):
     function = getattr(ray_caption, name)
     assert all(f"\n{heading}:\n" in inspect.getdoc(function) for heading in ("Args", "Returns", "Raises"))
+    sections = {stage: field.annotation for stage, field in Job.model_fields.items()}
+    sections |= {"explain": DecodingSettings, "estimate": sections["caption"]}
     for parameter in inspect.signature(function).parameters.values():
-        is_settings = parameter.kind == parameter.VAR_KEYWORD
-        for keyword in typing.get_args(parameter.annotation)[0].__annotations__ if is_settings else [parameter.name]:
+        for keyword in sections[name].model_fields if parameter.kind == parameter.VAR_KEYWORD else [parameter.name]:
             assert re.search(rf"^ +{keyword}[:=]", inspect.getdoc(function), re.MULTILINE), keyword
 
 
@@ -115,4 +74,3 @@ def test_the_settings_page_matches_the_code():
 
 if __name__ == "__main__":
     PAGE.write_text(wanted_page())
-    KEYWORDS.write_text(wanted_keywords())

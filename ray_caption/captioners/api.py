@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack, overload
+from typing import Any, overload
 
 import numpy as np
 from PIL import Image
@@ -10,7 +10,6 @@ from PIL import Image
 from ray_caption.artifacts.caption_output import free_name
 from ray_caption.captioners.loaded_model import ImageLike, LoadedModel
 from ray_caption.captioners.spec import Caption
-from ray_caption.config.keywords import CaptionerKeywords
 from ray_caption.config.parsing import lists_settings
 from ray_caption.config.settings import CaptionerSettings
 from ray_caption.errors import InputError
@@ -48,7 +47,7 @@ class Captioner:
         *,
         device: str | None = None,
         precision: str = "auto",
-        **settings: Unpack[CaptionerKeywords],
+        **settings: Any,
     ) -> None:
         self._loaded = LoadedModel(model, device=device, precision=precision, **settings)
 

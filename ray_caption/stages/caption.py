@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Any
 
 from ray_caption.artifacts import caption_output
 from ray_caption.artifacts.batch_run import BatchRun
@@ -13,7 +13,6 @@ from ray_caption.batch.indexes import index_containers
 from ray_caption.batch.job import list_images, run_job
 from ray_caption.batch.moves import check_for_move, move_rows
 from ray_caption.captioners.output_update import OutputUpdate
-from ray_caption.config.keywords import CaptionKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import CaptionSettings
 from ray_caption.distributed.cluster.scope import ray_scope
@@ -28,9 +27,7 @@ from ray_caption.storage import files, lock
 
 
 @lists_settings(CaptionSettings)
-def caption(
-    input: files.PathLike | Sequence[files.PathLike], output: files.PathLike, **settings: Unpack[CaptionKeywords]
-) -> BatchRun:
+def caption(input: files.PathLike | Sequence[files.PathLike], output: files.PathLike, **settings: Any) -> BatchRun:
     """Give each image of the input exactly one row in the output. Running it again does only what is left.
 
     Args:

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,6 @@ from ray_caption.batch.job import list_images
 from ray_caption.batch.plan import DONE, NEW
 from ray_caption.batch.predictor import INPUT_TOKENS, OUTPUT_TOKENS
 from ray_caption.captioners.output_update import OutputUpdate
-from ray_caption.config.keywords import CaptionKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import CaptionSettings
 from ray_caption.distributed.cluster.scope import ray_scope
@@ -66,7 +65,7 @@ class Estimate(ShownAsTable):
 def estimate(
     input: files.PathLike | Sequence[files.PathLike],
     output: files.PathLike | None = None,
-    **settings: Unpack[CaptionKeywords],
+    **settings: Any,
 ) -> Estimate:
     """Count the input and caption a uniform sample of it, to tell what `caption` would take. It writes nothing.
 

@@ -1,10 +1,9 @@
 """The `evaluate` command."""
 
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
-from ray_caption.config.keywords import EvaluateKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import EvaluateSettings
 from ray_caption.datasets.annotations.dataset import Columns
@@ -22,9 +21,7 @@ _Pairs = dict[int, CaptionedImage]
 
 
 @lists_settings(EvaluateSettings)
-def evaluate(
-    captions: files.PathLike, references: files.PathLike, **settings: Unpack[EvaluateKeywords]
-) -> dict[str, float]:
+def evaluate(captions: files.PathLike, references: files.PathLike, **settings: Any) -> dict[str, float]:
     """Score captions against references: BLEU, METEOR, ROUGE-L, CIDEr, invented objects and variety.
 
     Args:

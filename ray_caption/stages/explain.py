@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from typing import Unpack, cast
+from typing import Any, cast
 
 from ray_caption.captioners.loaded_model import LoadedModel
 from ray_caption.captioners.predictors import CaptionPredictor
 from ray_caption.captioners.prompted import is_prompted
-from ray_caption.config.keywords import DecodingKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.errors import InputError
@@ -35,7 +34,7 @@ def explain(
     model: files.PathLike | None = None,
     topics: files.PathLike | None = None,
     overwrite: bool = False,
-    **decoding: Unpack[DecodingKeywords],
+    **decoding: Any,
 ) -> int:
     """Write one HTML page that shows what a model attended to for each word. It runs in this process.
 

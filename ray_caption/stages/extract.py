@@ -1,7 +1,7 @@
 """The `extract` command."""
 
 import functools
-from typing import Unpack
+from typing import Any
 
 from ray_caption.artifacts.batch_run import BatchRun, next_run_id
 from ray_caption.artifacts.model_folder import StoredModel, load_model_with_extractor
@@ -13,7 +13,6 @@ from ray_caption.batch.plan import Target
 from ray_caption.batch.predictor import ImageWork
 from ray_caption.batch.staging import Staging
 from ray_caption.captioners.features import FeatureSpec, choose_backbone
-from ray_caption.config.keywords import ExtractKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import ExtractSettings
 from ray_caption.distributed.cluster.scope import ray_scope
@@ -26,7 +25,7 @@ from ray_caption.storage import files, lock
 
 
 @lists_settings(ExtractSettings)
-def extract(workdir: files.PathLike, **settings: Unpack[ExtractKeywords]) -> BatchRun:
+def extract(workdir: files.PathLike, **settings: Any) -> BatchRun:
     """Store a feature grid for each image of the corpus that lacks one. With `model`, store its topics too.
 
     Args:

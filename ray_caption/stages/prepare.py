@@ -3,11 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any
 
 from ray_caption.artifacts.caption_output import teachers_of
 from ray_caption.artifacts.workdir import Words, WorkDir
-from ray_caption.config.keywords import PrepareKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import PrepareSettings, TopicSettings
 from ray_caption.datasets.annotations import read_datasets
@@ -47,7 +46,7 @@ class CorpusSummary(ShownAsTable):
 
 @lists_settings(PrepareSettings)
 def prepare(
-    datasets: files.PathLike | Sequence[files.PathLike], workdir: files.PathLike, **settings: Unpack[PrepareKeywords]
+    datasets: files.PathLike | Sequence[files.PathLike], workdir: files.PathLike, **settings: Any
 ) -> CorpusSummary:
     """Read and merge annotated datasets into a work folder's corpus and vocabulary.
 

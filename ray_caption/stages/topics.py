@@ -1,11 +1,10 @@
 """The `topics` command."""
 
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any
 
 from ray_caption.artifacts.model_folder import ExtractorSpec, load_model_with_extractor
 from ray_caption.artifacts.workdir import TopicSet, WorkDir
-from ray_caption.config.keywords import TopicKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import TopicSettings
 from ray_caption.datasets.topic_files import read_topics
@@ -38,7 +37,7 @@ class TopicSummary(ShownAsTable):
 
 
 @lists_settings(TopicSettings)
-def topics(workdir: files.PathLike, **settings: Unpack[TopicKeywords]) -> TopicSummary:
+def topics(workdir: files.PathLike, **settings: Any) -> TopicSummary:
     """Choose the topic words, make their extractor, and store each image's topics.
 
     Args:

@@ -3,11 +3,10 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any
 
 from ray_caption.artifacts.training_run import MODEL_FOLDER, SEARCH_FILE, TrainingRun
 from ray_caption.artifacts.workdir import WorkDir
-from ray_caption.config.keywords import TrainKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import ModelSettings, TrainSettings
 from ray_caption.distributed.cluster.scope import ray_scope
@@ -41,9 +40,7 @@ class TrainingSummary(ShownAsTable):
 
 
 @lists_settings(TrainSettings)
-def train(
-    workdir: files.PathLike, *, model: Mapping[str, Any] | None = None, **settings: Unpack[TrainKeywords]
-) -> TrainingSummary:
+def train(workdir: files.PathLike, *, model: Mapping[str, Any] | None = None, **settings: Any) -> TrainingSummary:
     """Train a captioner on a work folder, or resume doing so.
 
     Args:

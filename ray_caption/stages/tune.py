@@ -4,12 +4,11 @@ import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any
 
 from ray_caption.artifacts.search import Trial
 from ray_caption.artifacts.training_run import MODEL_FOLDER
 from ray_caption.artifacts.workdir import WorkDir
-from ray_caption.config.keywords import TuneKeywords
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import Job, TuneSettings
 from ray_caption.distributed.cluster.scope import ray_scope
@@ -57,7 +56,7 @@ def tune(
     *,
     model: Mapping[str, Any] | None = None,
     train: Mapping[str, Any] | None = None,
-    **settings: Unpack[TuneKeywords],
+    **settings: Any,
 ) -> SearchSummary:
     """Search for the best settings with Ray Tune, or resume doing so.
 
