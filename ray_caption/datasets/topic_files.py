@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from ray_caption.errors import InputError
-from ray_caption.sources.lists import read_list
+from ray_caption.sources.lists import is_text_table, read_list
 from ray_caption.sources.uris import image_name
 from ray_caption.storage import files
 from ray_caption.storage.tables import TOPICS, PartTable
@@ -53,7 +53,7 @@ def _tables(path: str) -> Iterator[pa.Table]:
         return PartTable(path, TOPICS).read(["uri", "topics"])
     if files.stat(path) is None:
         raise InputError(f"The topics file {path} does not exist.")
-    if files.suffix(path) not in (".csv", ".tsv", ".parquet"):
+    if not (is_text_table(path) or files.suffix(path) == ".parquet"):
         raise InputError(f"{path} is not a table of topics: that is a .csv, .tsv or .parquet file.")
     return read_list(path)
 

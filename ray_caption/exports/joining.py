@@ -4,6 +4,7 @@ import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,8 +12,9 @@ import pyarrow.compute as pc
 from ray_caption.artifacts.caption_output import confidence_column
 from ray_caption.errors import InputError
 from ray_caption.progress import log, meter
+from ray_caption.sources.folders import Skipped
 from ray_caption.sources.listing import look_up
-from ray_caption.sources.lists import LIST_SUFFIXES, Entries, read_entries, read_list
+from ray_caption.sources.lists import LIST_SUFFIXES, Entries, column_names, read_entries, read_list
 from ray_caption.sources.spelling import Respeller
 from ray_caption.sources.uris import file_uri
 from ray_caption.sources.urls import SIGNED_URL
@@ -28,7 +30,6 @@ ADDED = pa.schema(
 )
 _NO_PHOTO = "no_photo: This row names none."
 _NOT_CAPTIONED = "not_captioned: The output has no row for it. Run caption on this table."
-_UNNAMED = "Unnamed: 0"  # As pandas reads its own index back
 _CACHE_KIB = 256 * 1024
 
 
@@ -60,8 +61,17 @@ def lookup_of(tables: Iterable[pa.Table], schema: pa.Schema) -> Iterator[Lookup]
         yield Lookup(database, schema)
 
 
-def joined_schema(path: str) -> pa.Schema:
-    """The table's own columns, and ours. Those get `generated_` before their names if the table has one of them."""
+class JoinedColumns(NamedTuple):
+    """The columns of a joined table: the user's own, and then ours."""
+
+    schema: pa.Schema
+    """Each has a name of its own, as Parquet and JSON need."""
+    own_headings: list[str]
+    """The user's header as it was written."""
+
+
+def joined_columns(path: str) -> JoinedColumns:
+    """Ours get `generated_` before their names if the table has one of those names."""
     if not (files.stat(path) or files.is_folder(path)):
         raise InputError(f"{path} does not exist.")
     if files.is_folder(path) or files.suffix(path) not in LIST_SUFFIXES:
@@ -69,11 +79,14 @@ def joined_schema(path: str) -> pa.Schema:
     first = next(read_entries(path), None)
     if first is None:
         raise InputError(f"{path} has no rows.")
-    own = [column.with_name(column.name or _UNNAMED) for column in first.rows.schema]
+    # pandas gives the same names to columns that have none.
+    names = [name or f"Unnamed: {place}" for place, name in enumerate(column_names(path, first.rows))]
+    own = [column.with_name(name) for column, name in zip(first.rows.schema, names, strict=True)]
     prefix, taken = "", {column.name.lower() for column in own}
     while any(prefix + name in taken for name in ADDED.names):
         prefix += "generated_"
-    return pa.schema([*own, *(column.with_name(prefix + column.name) for column in ADDED)])
+    added = [column.with_name(prefix + column.name) for column in ADDED]
+    return JoinedColumns(pa.schema([*own, *added]), first.rows.column_names)
 
 
 def join_captions(path: str, schema: pa.Schema, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -83,8 +96,8 @@ def join_captions(path: str, schema: pa.Schema, parts: Iterable[pa.Table]) -> It
         meter("Joining", None, "rows") as shown,
         lookup_of(map(_outcomes, parts), ADDED.insert(0, pa.field("uri", pa.string()))) as captions,
     ):
-        for entries in read_entries(path):
-            found, column = _find(captions, entries, respell), entries.column
+        for entries in read_entries(path, Skipped()):
+            found, column = _find(captions, entries, respell), schema.names[entries.column]
             matched += len(found) - found["uri"].null_count
             no_row = pc.if_else(entries.uris.is_null(), _NO_PHOTO, _NOT_CAPTIONED)
             errors = pc.if_else(found["uri"].is_null(), no_row, found["caption_error"])

@@ -5,7 +5,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -42,10 +42,10 @@ def _write_jsonl(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -
     return rows
 
 
-def _csv_cell(value: Any) -> Any:
+def _csv_cell(value: Any, escape: bool) -> Any:
     if isinstance(value, list | dict):
         return _json(value)
-    return f"'{value}" if _is_formula(value) else value
+    return f"'{value}" if escape and _is_formula(value) else value
 
 
 def _is_formula(value: Any) -> bool:
@@ -53,19 +53,22 @@ def _is_formula(value: Any) -> bool:
     return isinstance(value, str) and value.startswith(_FORMULA_STARTS) and not _SIGNED_NUMBER.fullmatch(value)
 
 
-def csv_lines(rows: Iterable[Iterable[Any]]) -> bytes:
+def csv_lines(rows: Iterable[Iterable[Any]], unescaped: int = 0) -> bytes:
+    """Text that a spreadsheet would run gets a leading `'`, except in the first `unescaped` columns."""
     text = io.StringIO()
-    csv.writer(text).writerows(map(_csv_cell, row) for row in rows)
+    csv.writer(text).writerows([_csv_cell(cell, place >= unescaped) for place, cell in enumerate(row)] for row in rows)
     return text.getvalue().encode()
 
 
-def _write_csv(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> int:
-    file.write(csv_lines([schema.names]))
+def write_csv(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO, own_headings: Sequence[str] = ()) -> int:
+    """The first columns may be those of a user's own table, with `own_headings`. They go back as they came."""
+    own = len(own_headings)
+    file.write(csv_lines([[*own_headings, *schema.names[own:]]], own))
     rows = formulas = 0
     for part in parts:
         columns = [column.to_pylist() for column in part.columns]
-        file.write(csv_lines(zip(*columns, strict=True)))
-        formulas += sum(sum(map(_is_formula, cells)) for cells in columns)
+        file.write(csv_lines(zip(*columns, strict=True), own))
+        formulas += sum(sum(map(_is_formula, cells)) for cells in columns[own:])
         rows += len(part)
     if formulas:
         cells = counted(formulas, "cell")
@@ -105,7 +108,7 @@ def _write_coco(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) ->
 
 WRITERS: dict[str, Callable[[Iterable[pa.Table], pa.Schema, BinaryIO], int]] = {
     "jsonl": _write_jsonl,
-    "csv": _write_csv,
+    "csv": write_csv,
     "parquet": _write_parquet,
     "coco": _write_coco,
 }

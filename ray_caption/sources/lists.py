@@ -1,38 +1,39 @@
 """Lists of images in text, CSV or Parquet files. Their other columns ride along to the output."""
 
-import csv
 import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 from urllib.parse import unquote_plus
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ray_caption.errors import InputError
-from ray_caption.progress import log
 from ray_caption.sources.folders import Skipped, may_be_image
-from ray_caption.sources.uris import file_uri, is_image_name, is_url, member_uri, parse_uri
+from ray_caption.sources.text_tables import TextTable, open_table, plain_name
+from ray_caption.sources.uris import file_uri, is_url, member_uri, parse_uri
 from ray_caption.sources.urls import SIGNED_URL, url_uri
 from ray_caption.storage import files
-from ray_caption.storage.csv_header import Header, find_header, plain_name
 from ray_caption.storage.tables import open_parquet
-from ray_caption.storage.text_files import open_text
+from ray_caption.storage.text_files import open_lines
 
 LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".parquet")
 
 URI_COLUMNS = ("uri", "s3uri", "imageuri", "path", "filepath", "imagepath", "filename", "file", "image", "url")
 _PHOTO_URL_COLUMNS = ("imageurl", "imgurl", "photourl", "imagelink", "imagesrc")
 _BATCH_ROWS = 16_384
-_INVENTORY_ROW = re.compile(r'"([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])","([^"\s]+)"(,"[^"]*")*\s*')
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
+_INVENTORY_ROW = re.compile(rf'"{_BUCKET.pattern}","[^"\s]+"(,"[^"]*")*\s*')
 
 
 class Entries(NamedTuple):
     """Some rows of a list, as they stand."""
 
     rows: pa.Table
-    column: str
+    """Under the names as they are written, which may be blank or have spaces around them."""
+    column: int
     """The one that names the images."""
     uris: pa.Array
     """Null for a row without a path. Relative paths have been taken from the list's own folder."""
@@ -54,23 +55,41 @@ def read_list(path: str, skipped: Skipped | None = None) -> Iterator[pa.Table]:
     for rows, column, uris, signed_urls in read_entries(path, skipped):
         if skipped:
             skipped.add("without a path", f"a row of {path}", uris.null_count)
-        others = {name: rows[name] for name in rows.column_names if name not in (column, "")}
+        others = {name: cells for place, name, cells in _named_columns(path, rows) if place != column}
         if SIGNED_URL in others:
             raise InputError(f"{path} has a column named {SIGNED_URL}, which the job needs itself. Rename it.")
         yield pa.table({**others, "uri": uris, SIGNED_URL: signed_urls}).filter(uris.is_valid())
 
 
+def _named_columns(path: str, rows: pa.Table) -> Iterator[tuple[int, str, pa.ChunkedArray]]:
+    """The columns that have a name, each with its place."""
+    # A header such as `path, note` shows that a space follows each separator, and is no part of the cell.
+    is_spaced = is_text_table(path) and all(name.startswith(" ") for name in rows.column_names[1:] if name)
+    for place, (name, cells) in enumerate(zip(column_names(path, rows), rows.columns, strict=True)):
+        if name:
+            yield place, name, pc.utf8_ltrim(cells, " ") if is_spaced and place else cells
+
+
+def is_text_table(path: str) -> bool:
+    return files.suffix(path) in (".csv", ".tsv")
+
+
+def column_names(path: str, rows: pa.Table) -> list[str]:
+    """Spaces around a name in a text file are no part of it."""
+    return [name.strip() if is_text_table(path) else name for name in rows.column_names]
+
+
 def read_entries(path: str, skipped: Skipped | None = None) -> Iterator[Entries]:
     """Every row and column of a list."""
     spell, suffix = _speller(files.parent(path)), files.suffix(path)
-    if suffix in (".csv", ".tsv"):
+    if is_text_table(path):
         batches = _read_csv(path, skipped)
     else:
         batches = _read_parquet(path) if suffix == ".parquet" else _read_lines(path)
-    column = ""
+    column = None
     try:
         for batch in batches:
-            column = column or _image_column(batch)
+            column = _image_column(batch) if column is None else column
             entries = list(map(_trimmed, batch[column].to_pylist()))
             uris = list(map(spell, entries))
             signed = [
@@ -112,14 +131,13 @@ def _speller(base: str) -> Callable[[str], str | None]:
     return spell
 
 
-def _image_column(first_rows: pa.Table) -> str:
+def _image_column(first_rows: pa.Table) -> int:
     names = first_rows.column_names
-    usual, photo_url = names[_uri_column(names) or 0], _uri_column(names, _PHOTO_URL_COLUMNS)
+    usual, photo_url = _uri_column(names) or 0, _uri_column(names, _PHOTO_URL_COLUMNS)
+    if photo_url is None or "string" not in str(first_rows[photo_url].type) or plain_name(names[usual]) != "url":
+        return usual
     # In a shop's catalogue, `url` is the product's page.
-    is_page = plain_name(usual) == "url" and any(is_url(cell or "") for cell in first_rows[usual].to_pylist())
-    return (
-        names[photo_url] if is_page and photo_url is not None and "string" in str(first_rows[photo_url].type) else usual
-    )
+    return photo_url if any(is_url(_trimmed(cell)) for cell in first_rows[usual].to_pylist()) else usual
 
 
 def _uri_column(names: Sequence[str], usual: Sequence[str] = (*URI_COLUMNS, *_PHOTO_URL_COLUMNS)) -> int | None:
@@ -151,70 +169,39 @@ def _read_parquet(path: str) -> Iterator[pa.Table]:
 
 
 def _read_lines(path: str) -> Iterator[pa.Table]:
-    with open_text(path, newline=None) as text:
-        while lines := list(itertools.islice(text, _BATCH_ROWS)):
-            yield pa.table({"uri": pa.array(filter(str.strip, lines), pa.string())})
+    with open_lines(path) as lines:
+        while text := "".join(itertools.islice(lines, _BATCH_ROWS)):
+            entries = filter(str.strip, text.replace("\r", "\n").split("\n"))
+            yield pa.table({"uri": pa.array(entries, pa.string())})
 
 
 def _read_csv(path: str, skipped: Skipped | None) -> Iterator[pa.Table]:
-    with open_text(path, newline="") as text:
-        header = find_header(text, lambda cells: _uri_column(cells) is not None)
+    with open_table(path) as table:
+        header = table.find_header(lambda cells: _uri_column(cells) is not None)
         if header is None:
-            text.seek(0)
-            names, rows = ["uri"], _inventory_rows(path, text, skipped or Skipped())
+            headings, rows = ["uri"], _inventory_rows(table, skipped or Skipped())
         else:
             _check_names(path, header.names)
-            names, rows = header.names, _csv_rows(path, text, header, warn=skipped is not None)
+            numbered = table.rows(header, _uri_column(header.names) or 0, warn=skipped is not None)
+            headings, rows = header.headings, (cells for _, cells in numbered)
         while batch := list(itertools.islice(rows, _BATCH_ROWS)):
             # Every cell stays text: an id such as 007 must come out as it went in.
-            columns = zip(names, zip(*batch, strict=True), strict=True)
-            # pandas writes its index first and without a name. Other nameless columns come from stray separators.
-            yield pa.table({name: cells for place, (name, cells) in enumerate(columns) if name or place == 0})
+            yield pa.table([pa.array(cells, pa.string()) for cells in zip(*batch, strict=True)], names=headings)
 
 
-def _inventory_rows(path: str, text: TextIO, skipped: Skipped) -> Iterator[list[str]]:
-    """S3 Inventory has no header. Each row has the bucket and the URL-encoded key, in quotes."""
-    for line in filter(str.strip, text):
-        row = _INVENTORY_ROW.fullmatch(line)
-        if row is None:
-            raise _no_uri_column(path)
-        uri = f"s3://{row[1]}/{unquote_plus(row[2])}"
+def _inventory_rows(table: TextTable, skipped: Skipped) -> Iterator[list[str]]:
+    """S3 Inventory has no header. Each row begins with the bucket and the URL-encoded key, in quotes."""
+    first_row = table.find_header(any)
+    if first_row is None:
+        return
+    if not _INVENTORY_ROW.fullmatch(table.first_lines[first_row.lines.start]):
+        raise _no_uri_column(table.path)
+    header = first_row.as_first_row(["bucket", "key", *first_row.names[2:]])
+    for _, (bucket, key, *_) in table.rows(header, image_column=1):
+        if not (_BUCKET.fullmatch(bucket) and key):
+            raise _no_uri_column(table.path)
+        uri = f"s3://{bucket}/{unquote_plus(key)}"
         if may_be_image(uri) and not uri.endswith("/"):
             yield [uri]
         else:
             skipped.add(files.suffix(uri) or "without a suffix", uri)
-
-
-def _csv_rows(path: str, text: TextIO, header: Header, warn: bool) -> Iterator[list[str]]:
-    width, column = len(header.names), _uri_column(header.names) or 0
-    lines: list[str] = []  # Those of the row that is being read
-
-    def noted(line: str) -> str:
-        lines.append(line)
-        return line
-
-    reader = csv.reader(map(noted, text), delimiter=header.separator, skipinitialspace=True, strict=True)
-    number = header.line + 1
-    try:
-        for cells in reader:
-            rows = [cells]
-            if len(lines) > 1:
-                unquoted = [line.rstrip("\r\n").split(header.separator) for line in lines]
-                if any(len(row) >= width and is_image_name(row[column].strip(' "')) for row in unquoted[1:]):
-                    rows = unquoted
-                    if warn:
-                        log.warning(
-                            "%s, line %d, has a stray quote. The rows after it are read as they stand.", path, number
-                        )
-            for offset, row in enumerate(rows):
-                if len(row) > width and any(map(str.strip, row[width:])):
-                    raise InputError(
-                        f"{path}, line {number + offset}, has {len(row)} cells under {width} column names. "
-                        f"Put quotes around cells that hold {header.separator!r}."
-                    )
-                if any(map(str.strip, row)):
-                    yield row if len(row) == width else (row + [""] * width)[:width]
-            number += len(lines)
-            lines.clear()
-    except csv.Error as error:
-        raise InputError(f"{path}, line {number}, has a stray quote ({error}). Remove it, or close it.") from None

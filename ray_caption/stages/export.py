@@ -11,10 +11,10 @@ from ray_caption.artifacts.caption_output import open_output
 from ray_caption.config.settings import UrlSettings
 from ray_caption.errors import InputError
 from ray_caption.exports.earlier_exports import check_replaceable
-from ray_caption.exports.joining import join_captions, joined_schema, listed_rows
+from ray_caption.exports.joining import join_captions, joined_columns, listed_rows
 from ray_caption.exports.selection import Selection
 from ray_caption.exports.sidecars import SIDECARS, write_sidecars
-from ray_caption.exports.tables import TABLE_FORMATS, WRITERS, format_for, with_file_names
+from ray_caption.exports.tables import TABLE_FORMATS, WRITERS, format_for, with_file_names, write_csv
 from ray_caption.exports.training_sets import TRAINING_SETS, write_training_set
 from ray_caption.pages.gallery import write_gallery
 from ray_caption.storage import files
@@ -73,11 +73,12 @@ def export(
 
     if join is not None:
         catalogue = files.resolve(join)
-        schema = joined_schema(catalogue)
+        schema, own_headings = joined_columns(catalogue)
         if format in TABLE_FORMATS:
             _check_join(catalogue, target, selection)
             joined = join_captions(catalogue, schema, selection.marked_rows(table))
-            return _write_file(functools.partial(WRITERS[format], joined, schema), format, target, overwrite)
+            write = functools.partial(write_csv, own_headings=own_headings) if format == "csv" else WRITERS[format]
+            return _write_file(functools.partial(write, joined, schema), format, target, overwrite)
         rows = listed_rows(catalogue, rows)
     if format in SIDECARS:
         kind = SIDECARS[format]._replace(short_names=True) if short_names else SIDECARS[format]

@@ -1,11 +1,14 @@
 """Text files as people save them."""
 
+import codecs
 import functools
 import io
+import itertools
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 
 import chardet
 
@@ -17,16 +20,17 @@ _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "
 # Windows' own for Western Europe, Cyrillic, Chinese and Japanese. A short text fits too many others.
 _CODE_PAGES = ["cp1252", "cp1251", "gb18030", "cp932"]
 _MIN_CONFIDENCE = 0.08
-"""Below this, a guess rests on an accent or two, as in "café.jpg"."""
+"""Below this, a guess rests on an accent or two, and chardet takes "café.jpg" for Cyrillic."""
+_BLOCK_BYTES = 1 << 20
+_FIRST_LINE_ENDS_IN_CR = re.compile(r"[^\r\n]*\r(?!\n)")
 
 
 def _encoding(data: bytes, path: str) -> str:
     found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_UNICODE + _CODE_PAGES)
-    encoding = (found["encoding"] or "ascii").lower()
-    if encoding in _UNICODE:
-        return encoding.replace("ascii", "utf-8")  # The sample may have ended before the first accent.
-    encoding = encoding if found["confidence"] >= _MIN_CONFIDENCE else "windows-1252"
-    _tell_of_encoding(path, encoding)
+    encoding = (found["encoding"] or "ascii").lower().replace("ascii", "utf-8")
+    if encoding not in _UNICODE:
+        encoding = encoding if found["confidence"] >= _MIN_CONFIDENCE else "windows-1252"
+        _tell_of_encoding(path, encoding)
     return encoding
 
 
@@ -36,25 +40,37 @@ def _tell_of_encoding(path: str, encoding: str) -> None:
 
 
 @contextmanager
-def open_text(path: str, newline: str | None) -> Iterator[TextIO]:
-    with files.open_read(path) as file:
-        encoding = _encoding(file.read(1 << 20), path)
-        file.seek(0)
-        yield io.TextIOWrapper(file, encoding, newline=newline)
-
-
-@contextmanager
 def open_lines(path: str) -> Iterator[Iterator[str]]:
-    """Like `read_lines`, one line at a time. Each keeps its end."""
+    """A file's lines, each with its end, in one pass and bounded memory."""
     with files.open_read(path) as file:
-        encoding = _encoding(file.read(), path)
-        file.seek(0)
+        yield itertools.chain.from_iterable(_whole_lines(_decoded_blocks(file, path)))
+
+
+def _decoded_blocks(file: BinaryIO, path: str) -> Iterator[str]:
+    """Plain ASCII says nothing of the encoding, so chardet is shown the first block that holds anything else."""
+    blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
+    for block in blocks:
+        if block.isascii() and b"\0" not in block:  # UTF-16 has nulls.
+            yield block.decode()
+            continue
+        block += file.read(1024)  # The first accent may lie across the block's end.
         try:
-            has_no_lf = b"\n" not in file.read(1 << 20)
-            file.seek(0)
-            yield io.TextIOWrapper(file, encoding, newline=None if has_no_lf else "\n")
+            yield from codecs.iterdecode(itertools.chain([block], blocks), _encoding(block, path))
         except UnicodeError:
-            raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
+            raise InputError(
+                f"{path} is not a text file in a known encoding. Unpack it, or save it as UTF-8."
+            ) from None
+
+
+def _whole_lines(blocks: Iterator[str]) -> Iterator[list[str]]:
+    """A lone CR ends a line only in a file whose first line ends so. Elsewhere it is part of a caption."""
+    unfinished, newline = "", None
+    for block in blocks:
+        if newline is None:
+            newline = "" if _FIRST_LINE_ENDS_IN_CR.match(block) else "\n"
+        *lines, unfinished = io.StringIO(unfinished + block, newline).readlines()
+        yield lines
+    yield [unfinished] if unfinished else []
 
 
 def read_text(path: str) -> str:

@@ -66,7 +66,7 @@ def test_a_last_column_of_captions_needs_no_quotes(tmp_path):
     ("text", "message"),
     [
         ("image,caption,split\na.jpg,A dog, a cat,train", "line 2, has 4 cells"),
-        ('image,caption\na.jpg,"A dog\nb.jpg,A cat"', "line 2, opens a quote"),
+        ('image,caption\na.jpg,"A dog\nb.jpg,A cat', "line 2, opens a quote"),
         ("image,caption\na.jpg,A dog\nthat runs", "line 3, is not a row"),
         ("image,caption\na.jpg,A dog\n,A cat", "line 3, has a caption and no image"),
         ("image,caption,split\na.jpg,A dog,train\na.jpg,A cat,test", "line 3, puts a.jpg in test"),

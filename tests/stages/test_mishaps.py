@@ -265,13 +265,15 @@ def test_lack_of_memory_is_tried_again(caption, photos, out, monkeypatch):
     assert caption(photos, out).succeeded == 1
 
 
-def test_stray_quotes_swallow_no_rows(caption, photos, out, tmp_path, caplog):
+def test_stray_quotes_swallow_no_rows_unnoticed(caption, photos, out, tmp_path, caplog):
     notes = {3: '"12 inch', 20: 'a 14"'}
-    lines = [f"{path},{notes.get(place, 'fine')}" for place, path in enumerate(photos.glob("mount/*"))]
-    assert caption(write_list(tmp_path / "list.csv", ["path,note", *lines]), out).succeeded == 26
-    assert caplog.text.count("line 5, has a stray quote") == 1
-    with pytest.raises(InputError, match="line 5, has a stray quote"):
-        caption(write_list(tmp_path / "list.csv", ["path,note", *lines[:10]]), out)
+    lines = ["path,note", *(f"{path},{notes.get(place, 'fine')}" for place, path in enumerate(photos.glob("mount/*")))]
+    assert caption(write_list(tmp_path / "list.csv", lines), out).succeeded == 9  # It is well-formed CSV.
+    assert caplog.text.count("line 5, opens a quote that closes on line 22") == 1
+    plain = [line.replace(",", "\t") for line in lines]
+    assert caption(write_list(tmp_path / "list.tsv", plain), tmp_path / "plain").succeeded == 26
+    with pytest.raises(InputError, match="line 5, opens a quote that never closes"):
+        caption(write_list(tmp_path / "list.csv", lines[:11]), out)
 
 
 def test_blank_paths_repeated_names_and_other_splits_are_counted_or_matched(caption, photos, out, tmp_path):

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from ray_caption.storage.text_files import open_text, read_text
+from ray_caption.storage.text_files import open_lines, read_text
 
 FRENCH = "image,caption\n1.jpg,un café près de la fenêtre\n2.jpg,déjà vu\n"
 CASES = [
@@ -18,6 +18,9 @@ CASES = [
     ("", "utf-8"),
     ("plain.jpg\n" * 50_000 + "café au lait.jpg\n", "cp1252"),
     ("plain.jpg\n" * 200_000 + "café.jpg\n", "utf-8"),
+    ("plain.jpg\n" * 200_000 + "café.jpg\n", "cp1252"),
+    ("x" * (2**20 - 1) + "é\n", "utf-8"),  # The first accent lies across two blocks.
+    ("plain.jpg\n" * 100_000 + "café.jpg\n", "utf-16-le"),
     ("x" + "é" * 2**19 + "\n", "utf-8"),  # The sample ends in the middle of a character.
 ]
 
@@ -26,7 +29,16 @@ CASES = [
 def test_text_reads_back_and_any_other_encoding_than_unicode_is_named(tmp_path, caplog, text, encoding):
     caplog.set_level(logging.INFO, "ray_caption")
     (tmp_path / "file").write_bytes(text.encode(encoding))
-    with open_text(str(tmp_path / "file"), newline="") as stream:
-        same = stream.read() == read_text(str(tmp_path / "file")) == text
+    with open_lines(str(tmp_path / "file")) as lines:
+        same = "".join(lines) == read_text(str(tmp_path / "file")) == text
     assert same
     assert caplog.text.count("is not Unicode") == (not encoding.startswith("utf"))
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_lines_are_whole_wherever_a_block_ends(tmp_path, monkeypatch, end):
+    monkeypatch.setattr("ray_caption.storage.text_files._BLOCK_BYTES", 7)
+    lines = ["x" * length + end for length in range(20)] + ["a\u2028b"]
+    (tmp_path / "file").write_bytes("".join(lines).encode())
+    with open_lines(str(tmp_path / "file")) as found:
+        assert list(found) == lines

@@ -15,9 +15,9 @@ from ray_caption.errors import InputError
 from ray_caption.progress import log
 from ray_caption.sources.containers.parquet_images import cells, image_column
 from ray_caption.sources.lists import URI_COLUMNS
+from ray_caption.sources.text_tables import plain_name
 from ray_caption.sources.uris import is_image_name, member_uri, parse_uri
 from ray_caption.storage import files
-from ray_caption.storage.csv_header import plain_name
 from ray_caption.storage.tables import open_parquet
 from ray_caption.storage.text_files import open_lines, parse_json
 

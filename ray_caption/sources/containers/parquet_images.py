@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ray_caption.errors import InputError
+from ray_caption.sources.text_tables import plain_name
 from ray_caption.sources.uris import file_uri, member_uri
 from ray_caption.storage import files
-from ray_caption.storage.csv_header import plain_name
 from ray_caption.storage.tables import open_parquet
 
 _USUAL_NAMES = "image images jpg jpeg png webp img imagebytes imgbytes imagedata photo photos picture bytes content"
