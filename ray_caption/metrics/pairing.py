@@ -4,6 +4,8 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from ray_caption.artifacts.caption_output import confidence_column, open_output, teachers_of
 from ray_caption.artifacts.recipe import warn_of_upper_bound
 from ray_caption.artifacts.workdir import WorkDir
@@ -27,6 +29,11 @@ class CaptionedImage(NamedTuple):
     captions: list[str]
     split: str = ""
     confidence: float | None = None
+    keywords: list[str] | None = None
+    """Of a result, best first."""
+    subjects: tuple[str, ...] = ()
+    """Of references that mark them."""
+    new_subject: bool = False
 
 
 def read_results(path: str) -> Iterator[CaptionedImage]:
@@ -35,12 +42,15 @@ def read_results(path: str) -> Iterator[CaptionedImage]:
         warn_of_upper_bound(recipe)
         confidence = confidence_column(table.schema)
         columns = [name for name in ("uri", "caption", "image_id", confidence) if name in table.schema.names]
+        columns += ["keywords"] if _has_keywords(table.schema) else []
         for part in table.read(columns):
             for row in part.to_pylist():
                 if row["caption"] is not None:
                     ids = [] if row.get("image_id") is None else [str(row["image_id"])]
                     names = [row["uri"], *ids, *_endings(row["uri"])]
-                    yield CaptionedImage(names, [row["caption"]], confidence=row[confidence])
+                    yield CaptionedImage(
+                        names, [row["caption"]], confidence=row[confidence], keywords=row.get("keywords")
+                    )
         return
     if files.stat(path) is None:
         raise InputError(f"{path} does not exist.")
@@ -51,6 +61,11 @@ def read_results(path: str) -> Iterator[CaptionedImage]:
             yield CaptionedImage([key, image_name(key)], [caption_text(entry["caption"])])  # type: ignore[index]
     except (KeyError, TypeError):
         raise InputError(f"{path} is not a COCO results file: a list of objects with image_id and caption.") from None
+
+
+def _has_keywords(schema: pa.Schema) -> bool:
+    """A text column of that name was copied from the user's list."""
+    return "keywords" in schema.names and schema.field("keywords").type == pa.list_(pa.string())
 
 
 def _endings(uri: str) -> list[str]:
@@ -69,24 +84,20 @@ def read_references(path: str, columns: Columns) -> Iterator[CaptionedImage]:
             "the references are model-labelled, so scores show how near captions are to %s", ", ".join(teachers)
         )
     if is_corpus:
-        images = [(i.image_id, i.uri, i.split, i.captions) for i in folder.corpus()]
-    else:
-        images = [
-            (f"{d.name}/{i.id}", i.file, i.split or "", i.captions)
-            for d in read_datasets(path, columns)
-            for i in d.images
-        ]
-    for image_id, file, split, captions in images:
-        name = image_name(file)
-        names = [
-            image_id.partition("/")[2],
-            image_id,
-            file,
-            name,
-            posixpath.splitext(name)[0],
-            _LOOSE + loose_name(name),
-        ]
-        yield CaptionedImage(names, captions, split)
+        for row in folder.corpus():
+            yield CaptionedImage(_reference_names(row.image_id, row.uri), row.captions, row.split)
+        return
+    for dataset in read_datasets(path, columns):
+        for image in dataset.images:
+            names = _reference_names(f"{dataset.name}/{image.id}", image.file)
+            yield CaptionedImage(
+                names, image.captions, image.split or "", subjects=image.subjects, new_subject=image.new_subject
+            )
+
+
+def _reference_names(image_id: str, file: str) -> list[str]:
+    name = image_name(file)
+    return [image_id.partition("/")[2], image_id, file, name, posixpath.splitext(name)[0], _LOOSE + loose_name(name)]
 
 
 def pair_up(results: Sequence[CaptionedImage], truth: Sequence[CaptionedImage]) -> dict[int, CaptionedImage]:

@@ -10,6 +10,7 @@ from ray_caption.datasets.annotations.dataset import Columns
 from ray_caption.errors import InputError
 from ray_caption.metrics import quality
 from ray_caption.metrics.java import java_works
+from ray_caption.metrics.naming import subject_scores
 from ray_caption.metrics.pairing import CaptionedImage, read_pairs, read_references
 from ray_caption.metrics.scores import Scorer, interval
 from ray_caption.metrics.spice import check_corenlp
@@ -30,6 +31,7 @@ def evaluate(captions: files.PathLike, references: files.PathLike, **settings: A
 
     Returns:
         Each score by its name, such as `CIDEr`. Only images that have both a caption and references count.
+        References that mark their subjects add `subjects_named`, `new_subjects_named` and `subjects_in_keywords`.
 
     Raises:
         InputError: A file cannot be read, or no caption can be paired with references.
@@ -52,6 +54,7 @@ def evaluate(captions: files.PathLike, references: files.PathLike, **settings: A
     if asked.intervals:
         scores["CIDEr_low"], scores["CIDEr_high"] = interval(ciders)
     scores |= quality.invented(written, their_references) | quality.variety(written)
+    scores |= subject_scores(list(matched.values()), [truth[index] for index in matched])
     confidences = [result.confidence for result in matched.values()]
     if None not in confidences:
         scores["confidence_correlation"] = quality.rank_correlation(np.array(confidences), ciders)

@@ -22,6 +22,10 @@ class AnnotatedImage:
     """The photo's name, perhaps with folders before it; or its `uri`, when it lies in a container."""
     split: str | None = None
     captions: list[str] = field(default_factory=list)
+    subjects: tuple[str, ...] = ()
+    """What its captions say that it is of, where the annotations mark that."""
+    new_subject: bool = False
+    """Whether the annotations say that no training photo has this subject."""
 
 
 @dataclass

@@ -36,6 +36,7 @@ class _CocoImage(NamedTuple):
 
 class _Sentence(NamedTuple):
     raw: Any
+    subject: Any
 
 
 def _compact(ids: dict[int, int], entry: dict[str, Any]) -> Any:
@@ -47,7 +48,7 @@ def _compact(ids: dict[int, int], entry: dict[str, Any]) -> Any:
         return _CocoCaption(image_id, _REJECTED if is_rejected else entry["caption"])
     if {"id", "file_name"} <= entry.keys() <= _COCO_IMAGE_KEYS:
         return _CocoImage(entry["id"], entry["file_name"])
-    return _Sentence(entry["raw"]) if "raw" in entry and "tokens" in entry else entry
+    return _Sentence(entry["raw"], entry.get("subject")) if "raw" in entry and "tokens" in entry else entry
 
 
 def read_json_file(path: str, columns: Columns) -> Dataset:
@@ -100,21 +101,24 @@ def _coco(path: str, content: dict[str, Any]) -> Dataset:
 def _karpathy(path: str, content: dict[str, Any]) -> Dataset:
     images = []
     for entry in content["images"]:
+        sentences = list(map(_sentence, entry["sentences"]))
         images.append(
             AnnotatedImage(
                 id=id_text(entry.get("cocoid") or entry["filename"]),
                 file=files.join(entry.get("filepath") or "", id_text(entry["filename"])),
                 split=split_name(entry.get("split"), f"{entry['filename']} in {path}"),
-                captions=[caption_text(_raw(sentence)) for sentence in entry["sentences"]],
+                captions=[caption_text(sentence.raw) for sentence in sentences],
+                subjects=tuple(each.subject for each in sentences if isinstance(each.subject, str) and each.subject),
+                new_subject=entry.get("new_subject") is True,
             )
         )
     return Dataset(id_text(content.get("dataset") or "karpathy"), path, images)
 
 
-def _raw(sentence: Any) -> Any:
-    if isinstance(sentence, _Sentence):
-        return sentence.raw
-    return sentence["raw"] if "raw" in sentence else " ".join(sentence["tokens"])
+def _sentence(entry: Any) -> _Sentence:
+    if isinstance(entry, _Sentence):
+        return entry
+    return _Sentence(entry["raw"] if "raw" in entry else " ".join(entry["tokens"]), entry.get("subject"))
 
 
 def _lines(path: str) -> Iterator[str]:
