@@ -94,8 +94,7 @@ class BatchRun(Document, ShownAsTable):
         causes = {KeyboardInterrupt: "It was interrupted.", SystemExit: "It was told to end."}
         self.cause = causes.get(type(error)) or str(error) or type(error).__name__
 
-    def save_in(self, folder: str, state: State | None = None) -> None:
-        self.state = state or self.state
+    def save_in(self, folder: str) -> None:
         self.committed_at = datetime.now(UTC).strftime(_TIME)
         self.ended_at = None if self.state == "running" else self.committed_at
         self.save(files.join(folder, "_runs", f"{self.run_id}.json"))

@@ -1,21 +1,29 @@
-"""A caption output folder: its rows and their columns."""
+"""A caption output folder: its rows and their columns.
 
-from collections.abc import Iterable, Sequence
+First come the columns of `CAPTIONS`, then those of the input's lists, and last the model columns: `confidence`, and
+whatever the captioners declare. The parts themselves tell which columns an output has.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_caption.artifacts.recipe import RECIPE_FILE, Recipe
-from ray_caption.artifacts.training_set import find_mark
 from ray_caption.errors import InputError
-from ray_caption.progress import log
+from ray_caption.progress import log, meter
 from ray_caption.storage import files
+from ray_caption.storage.documents import Document
 from ray_caption.storage.tables import CAPTIONS, PartTable, read_parquet
 
+CONFIDENCE = pa.field("confidence", pa.float32())
+EMBEDDING = pa.field("embedding", pa.list_(pa.float32()))
+TRAINING_SET_FILE = ".ray-caption.json"
+"""Readers of a training set pass over a hidden file."""
 _MAX_SMALL_PARTS = 8
-_MODEL_COLUMNS = {"confidence": pa.float32(), "embedding": pa.list_(pa.float32())}
-_MARK = b"ray_caption.column"
-"""In a field's metadata, it tells those two from a list's columns of the same names."""
+_DECLARED_AS = b"ray_caption.column"
+"""In a field's metadata, it has the name that a model column was declared with. A list's column has none."""
 
 
 def model_copy_folder(output: str, model_id: str) -> str:
@@ -24,6 +32,21 @@ def model_copy_folder(output: str, model_id: str) -> str:
 
 def is_output(folder: str) -> bool:
     return files.stat(files.join(folder, RECIPE_FILE)) is not None
+
+
+class TrainingSetMark(Document):
+    """The mark of a folder that `export` filled with an output's photos and captions.
+
+    It lets a later export replace this one, and tells `prepare` that the captions are model-labelled.
+    """
+
+    teachers: list[str]
+
+
+def find_mark(dataset: str) -> TrainingSetMark | None:
+    """That of a folder, or of the folder that a shard or a table lies in."""
+    folder = files.parent(dataset) if files.stat(dataset) else dataset
+    return TrainingSetMark.find(files.join(folder, TRAINING_SET_FILE))
 
 
 def teachers_of(datasets: Iterable[str]) -> list[str]:
@@ -38,42 +61,81 @@ def teachers_of(datasets: Iterable[str]) -> list[str]:
 
 
 def caption_table(folder: str, embeddings: bool = False) -> PartTable:
-    """The output's rows, with whatever columns its lists have added."""
-    return caption_table_with(folder, stored_extras(folder), embeddings)
+    """The output's rows, with the columns that it has so far.
+
+    The recipe's `embeddings` decides on that one column, as the parts of an unfinished upgrade disagree.
+    """
+    parts = PartTable(folder, CAPTIONS).parts()
+    stored = read_parquet(parts[0]).schema if parts else CAPTIONS
+    declared = {name: stored.field(column).with_name(name) for name, column in model_column_names(stored).items()}
+    if embeddings:
+        declared[EMBEDDING.name] = EMBEDDING
+    else:
+        declared.pop(EMBEDDING.name, None)
+    return with_model_columns(caption_table_with(folder, list_columns(stored)), declared.values())
 
 
-def caption_table_with(folder: str, extras: Sequence[pa.Field], embeddings: bool = False) -> PartTable:
-    """A model's columns come last, so that the others keep their places in an export."""
-    taken = [column.name for column in extras]
-    own = [
-        pa.field(free_name(name, taken), kind, metadata={_MARK: name})
-        for name, kind in _MODEL_COLUMNS.items()
-        if embeddings or name != "embedding"
-    ]
-    return PartTable(folder, pa.schema([*CAPTIONS, *extras, *own]), max_small_parts=_MAX_SMALL_PARTS)
+def caption_table_with(folder: str, extras: Sequence[pa.Field]) -> PartTable:
+    """A new output's table, for lists with these columns."""
+    # A Parquet export that is used as a list brings that metadata along.
+    plain = [column.remove_metadata() if _DECLARED_AS in (column.metadata or {}) else column for column in extras]
+    table = PartTable(folder, pa.schema([*CAPTIONS, *plain]), max_small_parts=_MAX_SMALL_PARTS)
+    return with_model_columns(table, [CONFIDENCE])
+
+
+def with_model_columns(table: PartTable, declared: Iterable[pa.Field]) -> PartTable:
+    """Those that the table lacks come last, so that the others keep their places in an export."""
+    schema = table.schema
+    for column in declared:
+        if column.name in CAPTIONS.names or column.name.startswith("_"):
+            raise InputError(f"A model cannot add a column {column.name}, as the output needs that name. Rename it.")
+        stored_name = model_column_names(schema).get(column.name)
+        if stored_name is None:
+            name = free_name(column.name, schema.names)
+            schema = schema.append(pa.field(name, column.type, metadata={_DECLARED_AS: column.name}))
+        elif schema.field(stored_name).type != column.type:
+            raise InputError(
+                f"The column {stored_name} of {table.folder} holds {schema.field(stored_name).type}, and a model now "
+                f"gives {column.type}. Use another folder, or start again with `overwrite=True`."
+            )
+    return replace(table, schema=schema)
+
+
+def add_columns_to_parts(table: PartTable, confirm_lock: Callable[[], None]) -> None:
+    """Rewrite the parts with nulls in the table's new columns. Other Parquet readers expect the parts to agree.
+
+    The first part tells the output's columns, so it comes last. After a kill, the next run then does this again.
+    """
+    parts = table.parts()
+    with meter("Adding columns", len(parts), "parts") as shown:
+        for part in reversed(parts):
+            rows = read_parquet(part)
+            confirm_lock()
+            table.write_part(part, rows)
+            shown.update(shown.done + 1)
 
 
 def free_name(name: str, taken: Iterable[str]) -> str:
-    """Input that has a `confidence` or `embedding` column keeps it, and ours gets `caption_` before its name."""
+    """Input that has a column such as `confidence` keeps it, and the model's gets `caption_` before its name."""
     lower_case = {each.lower() for each in taken}
-    while name in lower_case:
+    while name.lower() in lower_case:
         name = f"caption_{name}"
     return name
 
 
 def model_column_names(schema: pa.Schema) -> dict[str, str]:
-    """The output's names for `confidence` and, if it has that, `embedding`."""
-    return {field.metadata[_MARK].decode(): field.name for field in schema if _MARK in (field.metadata or {})}
+    """The output's name for each model column, by the name that it was declared with."""
+    return {
+        field.metadata[_DECLARED_AS].decode(): field.name for field in schema if _DECLARED_AS in (field.metadata or {})
+    }
 
 
 def confidence_column(schema: pa.Schema) -> str:
-    return model_column_names(schema)["confidence"]
+    return model_column_names(schema)[CONFIDENCE.name]
 
 
-def stored_extras(folder: str) -> list[pa.Field]:
-    """The columns that the output's lists have added."""
-    parts = PartTable(folder, CAPTIONS).parts()
-    schema = read_parquet(parts[0]).schema if parts else CAPTIONS
+def list_columns(schema: pa.Schema) -> list[pa.Field]:
+    """Those that the output's lists have added."""
     return [field for field in schema if field.name not in (*CAPTIONS.names, *model_column_names(schema).values())]
 
 
@@ -82,13 +144,13 @@ def count_doubtful(confidences: pa.ChunkedArray, min_confidence: float) -> int:
     return pc.sum(pc.less(confidences, min_confidence), min_count=0).as_py()
 
 
-def check_extra_fields(folder: str, stored: Sequence[pa.Field], extras: pa.Schema) -> None:
+def check_list_columns(table: PartTable, extras: pa.Schema) -> None:
     """A later run may leave out some of the output's list columns, but it cannot add one."""
-    kept = {(field.name, field.type) for field in stored}
+    kept = {(field.name, field.type) for field in list_columns(table.schema)}
     for column in extras:
         if (column.name, column.type) not in kept:
             raise InputError(
-                f"{folder} was begun without the list's column {column.name} ({column.type}). "
+                f"{table.folder} was begun without the list's column {column.name} ({column.type}). "
                 "Use another folder, or start again with `overwrite=True`."
             )
 

@@ -30,6 +30,11 @@ class CircuitBreaker:
         self._answering_hosts: set[str] = set()
         self._failing_hosts: Counter[str] = Counter()
 
+    @property
+    def handled(self) -> int:
+        """The images that have a result, failed or not."""
+        return self.succeeded + self.kinds.total()
+
     def add(self, block: pa.Table) -> None:
         failed = block["error_kind"].is_valid().to_numpy()
         self.succeeded += int((~failed).sum())

@@ -1,22 +1,19 @@
 """A second pass over an output, in which another model redoes the least confident rows."""
 
-import time
 from collections.abc import Callable
-from contextlib import closing, suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ray_caption.artifacts.batch_run import BatchRun, FallbackCounts, State
+from ray_caption.artifacts.batch_run import BatchRun, FallbackCounts
 from ray_caption.artifacts.caption_output import confidence_column
 from ray_caption.artifacts.recipe import Recipe
-from ray_caption.batch.circuit_breaker import CircuitBreaker
-from ray_caption.batch.job import ProcessImages, count_tokens, results_until_done
+from ray_caption.batch.job import Pass
 from ray_caption.batch.plan import DONE, Plan, Target
+from ray_caption.batch.predictor import ImageWork
 from ray_caption.batch.writer import PartWriter
-from ray_caption.config.settings import BatchSettings
-from ray_caption.progress import counted, log, meter
+from ray_caption.progress import counted, log
 from ray_caption.storage import files
 from ray_caption.storage.tables import TRANSIENT_ERRORS, PartTable, conform, read_parquet, write_parquet
 
@@ -86,65 +83,51 @@ class Selection:
         return np.where(is_due, rank, np.float32(np.inf))
 
 
-def run_fallback(
-    plan: Plan,
-    table: PartTable,
-    recipe: Recipe,
-    execute: ProcessImages,
-    settings: BatchSettings,
-    run: BatchRun,
-    confirm_lock: Callable[[], None],
-) -> None:
-    """Redo the doubtful rows among the plan's images. It adds its counts to the record of the same `run`."""
-    assert recipe.fallback is not None
-    model_id = recipe.fallback.model_id
-    failures = Failures(table.folder, model_id, forget=settings.retry_failed)
-    selection = Selection(table, recipe, model_id, failures)
-    backlog = plan.redo_only(Target(table, stamp={"model_id": model_id}), selection.columns, selection)
-    writer = PartWriter(backlog, run.run_id, confirm_lock)
-    breaker = CircuitBreaker(settings.max_failed_share, backlog)
-    counts = run.fallback = FallbackCounts(planned=plan.count_pending(), over_budget=selection.over_budget)
+class FallbackPass(Pass):
+    """Redoes the doubtful rows among the plan's images, and adds its counts to the record of the same run.
 
-    def commit(state: State) -> None:
-        writer.commit()
-        failures.save()
-        counts.succeeded, counts.failures = breaker.succeeded, dict(breaker.kinds)
-        run.save_in(table.folder, state)
+    Only a new caption replaces a row, and a column that the fallback does not give keeps the first model's value.
+    """
 
-    commit("running")
-    try:
-        with meter("Fallback", counts.planned) as shown, closing(results_until_done(plan, execute)) as results:
-            last_commit = time.monotonic()
-            for block in results:
-                count_tokens(run, block)
-                block = block.filter(backlog.row_status[block["_row"].to_numpy()] != DONE)
-                failed = block.filter(block["error"].is_valid())
-                backlog.row_status[failed["_row"].to_numpy()] = DONE
-                failures.add(failed)
-                writer.add(block.filter(block["error"].is_null()))
-                breaker.add(block)
-                shown.update(breaker.succeeded + breaker.kinds.total(), counted(breaker.kinds.total(), "error"))
-                counts.images_per_second = shown.rate()
-                breaker.check()
-                if time.monotonic() - last_commit >= settings.commit_seconds:
-                    commit("running")
-                    last_commit = time.monotonic()
-        breaker.check_reachable()
-    except BaseException as error:
-        run.note_cause(error)
-        with suppress(OSError):
-            commit("stopped")
-        raise
-    commit("finished")
-    _summarise(counts, breaker)
+    _title = "Fallback"
 
+    def __init__(
+        self, work: ImageWork, plan: Plan, record: BatchRun, confirm_lock: Callable[[], None], recipe: Recipe
+    ) -> None:
+        assert recipe.fallback is not None
+        table, model_id = plan.backlogs[0].target.table, recipe.fallback.model_id
+        self._failures = Failures(table.folder, model_id, forget=work.settings.retry_failed)
+        selection = Selection(table, recipe, model_id, self._failures)
+        self._backlog = plan.redo_only(Target(table, stamp={"model_id": model_id}), selection.columns, selection)
+        self._writer = PartWriter(self._backlog, record.run_id, confirm_lock)
+        self._over_budget = selection.over_budget
+        record.fallback = FallbackCounts(planned=plan.count_pending(), over_budget=selection.over_budget)
+        record.state = "running"
+        super().__init__(work, plan, record, counts=record.fallback)
 
-def _summarise(counts: FallbackCounts, breaker: CircuitBreaker) -> None:
-    over = f", and {counts.over_budget:,} more left by max_fallback_share" if counts.over_budget else ""
-    log.info("Fallback: %s redone%s.", counted(counts.succeeded, "doubtful caption"), over)
-    if breaker.kinds:
-        failed = counted(breaker.kinds.total(), "image")
-        log.warning("the fallback failed on %s, whose first captions stay. %s", failed, breaker.commonest())
+    def _add_rows(self, block: pa.Table) -> pa.Table:
+        block = block.filter(self._backlog.row_status[block["_row"].to_numpy()] != DONE)
+        failed = block.filter(block["error"].is_valid())
+        self._backlog.row_status[failed["_row"].to_numpy()] = DONE
+        self._failures.add(failed)
+        self._writer.add(block.filter(block["error"].is_null()))
+        return block
+
+    def _write_rows(self) -> None:
+        self._writer.commit()
+        self._failures.save()
+
+    def close(self) -> None:
+        """Record how the run ended. Only an outage fails it, since every row has a caption already."""
+        with self._committing_on_error():
+            self._breaker.check_reachable()
+        self.record.state = "finished"
+        self.record.save_in(self._folder)
+        over = f", and {self._over_budget:,} more left by max_fallback_share" if self._over_budget else ""
+        log.info("Fallback: %s redone%s.", counted(self._breaker.succeeded, "doubtful caption"), over)
+        if self._breaker.kinds:
+            failed = counted(self._breaker.kinds.total(), "image")
+            log.warning("the fallback failed on %s, whose first captions stay. %s", failed, self._breaker.commonest())
 
 
 def _versioned_uris(rows: pa.Table) -> pa.ChunkedArray:

@@ -9,7 +9,7 @@ from ray_caption.batch.plan import Plan
 from ray_caption.errors import InputError
 from ray_caption.progress import counted, log
 from ray_caption.sources.finding import Source
-from ray_caption.sources.listing import Listing, look_up
+from ray_caption.sources.listing import look_up
 from ray_caption.sources.uris import file_uri, image_name, is_url, member_uri, parse_uri
 from ray_caption.storage import files
 from ray_caption.storage.tables import PartTable, conform, read_parquet
@@ -17,7 +17,7 @@ from ray_caption.storage.tables import PartTable, conform, read_parquet
 _WORTH_A_WARNING = 10
 
 
-def check_for_move(plan: Plan, listing: Listing, prune: bool) -> None:
+def check_for_move(plan: Plan, prune: bool) -> None:
     """Refuse new photos that have the names and sizes of rows whose photos are gone."""
     if not plan.spool.is_whole:
         if all(look_up([file_uri(_path(uri)) for uri, _ in _unlisted_sample(plan)])):
@@ -40,13 +40,13 @@ def check_for_move(plan: Plan, listing: Listing, prune: bool) -> None:
         is_gone = look_up([file_uri(parse_uri(example).path)]) == [None]
         if 2 * count < len(sample) or not (is_gone or count >= _WORTH_A_WARNING):
             return
-        root = files.common_folder(source.folder for source in listing.sources)
+        root = files.common_folder(source.folder for source in plan.listing.sources)
         is_whole_input = files.is_under(root, new)
         setting = old + root.removeprefix(new) if is_whole_input else f"{old}={new}"
         advice = f"The photos in {new} look like those that the output has from {old}. "
         advice += f"To keep their captions under the new paths, use `moved_from={setting}`."
         # Within the input, a move is an ordinary change: the new paths are captioned, and the old ones have vanished.
-        is_ordinary = listing.covers(example) and (prune or not is_whole_input)
+        is_ordinary = plan.listing.covers(example) and (prune or not is_whole_input)
         if is_gone and not is_ordinary and all(map(files.name, (old, new))):
             raise InputError(f"{advice} If they are other photos, use another output folder.")
         log.warning("%s", advice)

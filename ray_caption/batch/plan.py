@@ -46,8 +46,10 @@ class Target:
     """Rows whose `run_id` sorts before this are done again."""
     stamp: dict[str, str] = field(default_factory=dict)
     """Columns with the same value in each new row."""
-    replaces_all: Callable[[], None] | None = None
-    """If set, the table's rows are ignored. This deletes them, and is called once a new image has succeeded."""
+    model_columns: Sequence[str] = ()
+    """A row that is done again keeps no old value in these. It keeps those of any other column that it lacks."""
+    delete_old_rows: Callable[[], None] | None = None
+    """If set, the plan ignores the table's rows. The writer calls this once a new image has succeeded."""
 
 
 @dataclass
@@ -84,7 +86,7 @@ class Plan:
     """
 
     def __init__(self, scratch: str, listing: Listing) -> None:
-        self._scratch, self._listing = Scratch(scratch), listing
+        self._scratch, self.listing = Scratch(scratch), listing
         self.spool = Spool(self._scratch, listing)
         self.repeated = 0
         self.backlogs: list[Backlog] = []
@@ -98,7 +100,7 @@ class Plan:
 
     def compare(self, target: Target) -> Backlog:
         """Set the listing against a table. The table is read only now, however much is listed later."""
-        backlog = Backlog(target, [] if target.replaces_all else target.table.parts())
+        backlog = Backlog(target, [] if target.delete_old_rows else target.table.parts())
         self._scratch.spill(f"written{len(self.backlogs)}", _WRITTEN, _written_rows(backlog))
         self.backlogs.append(backlog)
         self._update(len(self.backlogs) - 1)
@@ -136,8 +138,8 @@ class Plan:
 
     def _gone(self, unlisted: pa.Table, backlog: Backlog) -> pa.Table:
         """The rows whose image should have been listed. Those of mended containers go to the backlog instead."""
-        gone = unlisted.filter(pa.array(map(self._listing.covers, unlisted["uri"].to_pylist()), pa.bool_()))
-        is_mended = pc.is_in(gone["uri"], value_set=pa.array(self._listing.whole_containers, pa.string()))
+        gone = unlisted.filter(pa.array(map(self.listing.covers, unlisted["uri"].to_pylist()), pa.bool_()))
+        is_mended = pc.is_in(gone["uri"], value_set=pa.array(self.listing.whole_containers, pa.string()))
         backlog.mended_containers.append(gone.filter(is_mended).select(["uri", "part"]))
         return gone.filter(pc.invert(is_mended))
 
@@ -181,7 +183,7 @@ class Plan:
     def pending_items(self, rows_each: int) -> Iterator[pa.Table]:
         """The images that some table still lacks, cut into tasks."""
         pending = self._pending()
-        return cut_into_tasks(lambda: self._items(pending), rows_each, self._scratch, self._listing.index_containers)
+        return cut_into_tasks(lambda: self._items(pending), rows_each, self._scratch, self.listing.index_containers)
 
     def _items(self, wanted: NDArray[np.bool_]) -> Iterator[pa.Table]:
         for batch in self.spool.items():

@@ -85,38 +85,39 @@ class ImageWork:
             load_blocks, options=self.decode_options, settings=self.settings, rows_each=block_rows, urls=urls
         )
 
-    def block_predictor(self, device: DeviceConfig) -> Callable[[pa.Table], pa.Table]:
-        """Load the model. What this returns turns a block of images into a block of results."""
-        predictor = self.model.build(device)
 
-        def predict(block: pa.Table) -> pa.Table:
-            started = time.monotonic()
-            results = self.predict_block(block, predictor)
-            for name, value in {
-                MODEL_SECONDS: (time.monotonic() - started) / len(block),
-                PRECISION: device.precision,
-            }.items():
-                results = results.append_column(name, pa.repeat(value, len(results)))
-            return results
+class BlockPredictor:
+    """A work's model, loaded on one device. It turns a block of images into a block of results."""
 
-        return predict
+    def __init__(self, work: ImageWork, device: DeviceConfig) -> None:
+        self._work, self._precision = work, device.precision
+        self._predictor = work.model.build(device)
 
-    def predict_block(self, block: pa.Table, predictor: Predictor) -> pa.Table:
+    def __call__(self, block: pa.Table) -> pa.Table:
         """Swap a block's images for the predictor's columns, which are null in failed rows."""
-        readable = block["error"].is_null().to_numpy()
-        rows = np.flatnonzero(readable)
-        if not len(rows) and not self.decode_options.jpeg_quality:
+        started, options = time.monotonic(), self._work.decode_options
+        rows = np.flatnonzero(block["error"].is_null().to_numpy())
+        if not len(rows) and not options.jpeg_quality:
             rows = np.array([0])  # A network takes no empty batch. Blank pixels give the columns their types.
-        images = images_of(block, rows, self.decode_options)
+        images = images_of(block, rows, options)
         block = block.drop_columns("_image")
-        columns = dict(predictor(images, self.model.texts(block.take(rows).to_pylist())))
-        places = np.cumsum(readable) - 1
-        for name in sorted(columns.keys() & {INPUT_TOKENS, OUTPUT_TOKENS}):  # A failed image is paid for too.
-            block = block.append_column(name, columns.pop(name).take(pa.array(places, mask=~readable)))
-        for name in columns.keys() & {"error", "error_kind"}:
-            either = pc.coalesce(block[name], columns.pop(name).take(pa.array(places, mask=~readable)))
-            block = block.set_column(block.column_names.index(name), name, either)
-        positions = pa.array(places, mask=block["error"].is_valid().to_numpy())
-        for name, values in columns.items():
-            block = block.append_column(self.column_names.get(name, name), values.take(positions))
-        return block
+        predicted = self._predictor(images, self._work.model.texts(block.take(rows).to_pylist()))
+        results = _with_predictions(block, predicted, self._work.column_names)
+        seconds_each = (time.monotonic() - started) / len(block)
+        results = results.append_column(MODEL_SECONDS, pa.repeat(seconds_each, len(block)))
+        return results.append_column(PRECISION, pa.repeat(self._precision, len(block)))
+
+
+def _with_predictions(block: pa.Table, predicted: Mapping[str, pa.Array], names: Mapping[str, str]) -> pa.Table:
+    """`predicted` has values only for the images that could be read."""
+    columns, readable = dict(predicted), block["error"].is_null().to_numpy()
+    places = np.cumsum(readable) - 1
+    for name in sorted(columns.keys() & {INPUT_TOKENS, OUTPUT_TOKENS}):  # A failed image is paid for too.
+        block = block.append_column(name, columns.pop(name).take(pa.array(places, mask=~readable)))
+    for name in columns.keys() & {"error", "error_kind"}:
+        either = pc.coalesce(block[name], columns.pop(name).take(pa.array(places, mask=~readable)))
+        block = block.set_column(block.column_names.index(name), name, either)
+    positions = pa.array(places, mask=block["error"].is_valid().to_numpy())
+    for name, values in columns.items():
+        block = block.append_column(names.get(name, name), values.take(positions))
+    return block

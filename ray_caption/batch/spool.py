@@ -45,7 +45,7 @@ class Spool:
 
     def list_ahead(self) -> None:
         """Go on in a thread, until the next `extend`. It leaves containers alone, as the job has the workers then."""
-        if self._ahead:
+        if self._ahead or self.is_whole:
             return
         ahead: Future[tuple[int, bool]] = Future()
 

@@ -39,7 +39,7 @@ class PartWriter:
         self._replacements: dict[int, list[pa.Table]] = defaultdict(list)
         self._held_replacements = 0
         self._carried_over: set[str] = set()
-        self._replace_all = backlog.target.replaces_all
+        self._delete_old_rows = backlog.target.delete_old_rows
         self._part_to_fill = _part_to_fill(backlog)
         self._mover = ThreadPoolExecutor(_MOVES_AT_ONCE)
         self._moves: deque[Future[None]] = deque()
@@ -63,13 +63,14 @@ class PartWriter:
         stamped = block
         for name, value in {"run_id": self._run_id, **self._backlog.target.stamp}.items():
             stamped = stamped.append_column(name, pa.repeat(value, len(block)))
-        self._carried_over = set(self._table.schema.names) - set(stamped.column_names)
+        renewed = {*stamped.column_names, *self._backlog.target.model_columns}
+        self._carried_over = set(self._table.schema.names) - renewed
         stamped = conform(stamped, self._table.schema)
 
-        if self._replace_all and stamped["error"].null_count:
+        if self._delete_old_rows and stamped["error"].null_count:
             self._confirm_lock()
-            self._replace_all()
-            self._replace_all = None
+            self._delete_old_rows()
+            self._delete_old_rows = None
         if (row_status == NEW).any():
             self._open_part = pa.concat_tables([self._open_part, stamped.filter(row_status == NEW)])
             self._open_part_changed = True
@@ -83,13 +84,13 @@ class PartWriter:
         return block.filter(row_status != DONE)
 
     @property
-    def holds_back(self) -> bool:
-        """The table's rows are to be replaced, and no image has succeeded yet."""
-        return self._replace_all is not None
+    def awaits_first_success(self) -> bool:
+        """The table is being overwritten, and its old rows stay until a new image has succeeded."""
+        return self._delete_old_rows is not None
 
     def commit(self) -> None:
-        """Write all that has been added, unless the writer `holds_back`."""
-        if self.holds_back:
+        """Write all that has been added, unless the writer `awaits_first_success`."""
+        if self.awaits_first_success:
             return
         if self._open_part_changed and self._part_to_fill is not None:
             filled = pa.concat_tables([self._read(self._part_to_fill), self._open_part])
@@ -129,7 +130,7 @@ class PartWriter:
     def _replace(self, part: int, rows: pa.Table) -> None:
         old = self._read(part)
         earlier = old.take(pc.index_in(rows["uri"], value_set=old["uri"].combine_chunks()))
-        # A list's columns outlive a later run whose input does not have them.
+        # A list's columns outlive a later run whose input lacks them, and a model's outlive a fallback that does.
         for name in self._carried_over:
             rows = rows.set_column(old.column_names.index(name), name, earlier[name])
         # An error replaces a good row only if the image has changed and is itself at fault.

@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image
 
-from ray_caption.artifacts.caption_output import free_name
+from ray_caption.artifacts.caption_output import CONFIDENCE, free_name
 from ray_caption.captioners.loaded_model import ImageLike, LoadedModel
-from ray_caption.captioners.spec import Caption
+from ray_caption.captioners.spec import Caption, row_from_caption
 from ray_caption.config.parsing import lists_settings
 from ray_caption.config.settings import CaptionerSettings
 from ray_caption.errors import InputError
 from ray_caption.storage import files
 
 _BATCH = 32
-_DEFAULT_MODEL = "siglip"  # Not the starter: these classes have no output that would keep a program on its model.
 
 
 class ImageError(InputError):
@@ -33,7 +33,7 @@ class Captioner:
 
     Args:
         model: A model folder or a bundled name, or a list of them for an ensemble. Or hf:NAME, openai:NAME or
-            python:MODULE:NAME.
+            python:MODULE:NAME. The default is the starter, as for `caption`.
         device: "cpu", "cuda", or one GPU such as "cuda:1". The default is the GPU, if there is one.
         precision: "auto", "float32", "bfloat16", "float16" on a GPU, or "int8" on a CPU.
 
@@ -43,7 +43,7 @@ class Captioner:
 
     def __init__(
         self,
-        model: files.PathLike | Sequence[files.PathLike] = _DEFAULT_MODEL,
+        model: files.PathLike | Sequence[files.PathLike] | None = None,
         *,
         device: str | None = None,
         precision: str = "auto",
@@ -83,8 +83,9 @@ class Captioner:
 class BatchCaptioner:
     """A captioner for your own `Dataset.map_batches`.
 
-    It adds the columns `caption`, `score`, `topics`, `alternatives`, `confidence` and `error`. An unreadable image gets
-    an `error`, an empty caption, and NaN for its score and confidence. The others get an empty `error`.
+    It adds the columns `caption`, `score`, `topics`, `alternatives`, `confidence` and `error`, and any others that the
+    model gives. An unreadable image gets an `error`, empty texts and lists, and NaN for its score and confidence. The
+    others get an empty `error`.
 
     Args:
         model: As for Captioner, whose other arguments it takes too. A prompt's `{column}` is one of the batch's.
@@ -96,7 +97,7 @@ class BatchCaptioner:
 
     def __init__(
         self,
-        model: files.PathLike | Sequence[files.PathLike] = _DEFAULT_MODEL,
+        model: files.PathLike | Sequence[files.PathLike] | None = None,
         *,
         column: str = "image",
         **settings: Any,
@@ -111,12 +112,26 @@ class BatchCaptioner:
         results = self._loaded.caption(images, batch)
         captions = [each if isinstance(each, Caption) else Caption("") for each in results]
         errors = ["" if isinstance(each, Caption) else str(each) for each in results]
-        return {
-            **batch,
+        added: dict[str, Any] = {
             "caption": [each.text for each in captions],
             "score": np.array([each.score for each in captions], np.float32),
             "topics": [each.topics for each in captions],
             "alternatives": [each.alternatives for each in captions],
             "error": errors,
-            free_name("confidence", batch): np.array([each.confidence for each in captions], np.float32),
         }
+        rows = list(map(row_from_caption, captions))
+        for column in (CONFIDENCE, *self._loaded.spec.columns):
+            values = [row.get(column.name) for row in rows]
+            added[free_name(column.name, [*batch, *added])] = _batch_column(values, column.type)
+        return {**batch, **added}
+
+
+def _batch_column(values: list[Any], kind: pa.DataType) -> Any:
+    """Ray infers a column's type from each batch, so a missing value is NaN or empty where the type has such."""
+    if pa.types.is_floating(kind):
+        return pa.array(values, kind).to_numpy(zero_copy_only=False, writable=True)
+    if pa.types.is_list(kind):
+        return [value or [] for value in values]
+    if pa.types.is_string(kind):
+        return [value or "" for value in values]
+    return values

@@ -13,7 +13,7 @@ from PIL import Image
 from ray_caption.artifacts.model_folder import STARTER_MODEL
 from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.choice import check_settings_apply, choose_models
-from ray_caption.captioners.spec import Caption
+from ray_caption.captioners.spec import Caption, caption_from_row
 from ray_caption.captioners.trained import check_decoding
 from ray_caption.config.parsing import parse
 from ray_caption.config.settings import BatchSettings, CaptionerSettings, CaptionSettings
@@ -76,7 +76,7 @@ class LoadedModel:
         batch = as_batch(list(decoded.values()), self._options)
         rows = pa.table(self.predictor(batch, texts)).to_pylist() if decoded else []
         for place, row in zip(decoded, rows, strict=True):
-            results[place] = InputError(row["error"]) if row["error"] else _caption(row)
+            results[place] = InputError(row["error"]) if row["error"] else caption_from_row(row, self.spec.columns)
         return [results[place] for place in range(len(images))]
 
     def _decode(self, image: ImageLike) -> bytes:
@@ -97,8 +97,3 @@ class LoadedModel:
         if isinstance(image, Image.Image):
             return convert(image.copy(), self._options)
         raise TypeError(f"it is {type(image).__name__}, not a path, bytes, a PIL image or an array")
-
-
-def _caption(row: Mapping[str, Any]) -> Caption:
-    score = float("nan") if row["score"] is None else row["score"]
-    return Caption(row["caption"], score, row["topics"], row["alternatives"], row["confidence"])

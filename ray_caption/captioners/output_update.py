@@ -1,94 +1,119 @@
-"""When a run of `caption` changes its output's recipe. Nothing is destroyed before its replacement exists."""
+"""What one run of `caption` does to its output. Nothing is destroyed before its replacement exists."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import NamedTuple
 
 from ray_caption.artifacts.batch_run import next_run_id
 from ray_caption.artifacts.caption_output import (
+    caption_table,
     caption_table_with,
-    check_extra_fields,
+    check_list_columns,
     model_column_names,
-    stored_extras,
+    with_model_columns,
 )
 from ray_caption.artifacts.recipe import RECIPE_FILE, Recipe
 from ray_caption.batch.plan import Plan, Target
 from ray_caption.batch.predictor import ImageWork
-from ray_caption.captioners.recipe import choose_recipe, save_recipe, stored_recipe
+from ray_caption.captioners.recipe import Models, choose_recipe, save_recipe, stored_recipe
 from ray_caption.config.settings import CaptionSettings
 from ray_caption.sources.listing import Listing
 from ray_caption.storage import files
+from ray_caption.storage.tables import PartTable
 
 
+class OldRows(Enum):
+    """What becomes of the rows that an output had before the run."""
+
+    NONE = auto()
+    KEPT = auto()
+    """Though an upgrade replaces them, one by one."""
+    OVERWRITTEN = auto()
+
+
+class CaptionWork(NamedTuple):
+    """A run's models, ready for an executor, and the table that their rows go to."""
+
+    first: ImageWork
+    fallback: ImageWork | None
+    target: Target
+
+
+@dataclass(frozen=True)
 class OutputUpdate:
-    """One run's view of an output. It refuses a run that would mix two recipes.
+    """The decisions of one run about its output. Only the holder of the output's lock may `save_recipe`."""
 
-    Making one changes nothing. Only the holder of the output's lock may `claim` and `begin`.
-    A dry run may have no folder.
-    """
-
-    def __init__(self, folder: str | None, settings: CaptionSettings, listing: Listing) -> None:
-        self._folder, self._settings = folder or "", settings
-        extras = list(listing.extras)
-        table = caption_table_with(self._folder, extras)
-        self.run_id, self._old_parts = next_run_id([table] if folder else []), table.parts() if folder else []
-        self.keeps_rows = bool(self._old_parts) and not settings.overwrite
-        self._stored = None
-        if self.keeps_rows:
-            self._stored, extras = stored_recipe(self._folder), stored_extras(self._folder)
-            check_extra_fields(self._folder, extras, listing.extras)
-        elif folder and not settings.overwrite:
-            self._stored = Recipe.find(files.join(folder, RECIPE_FILE))
-        recipe, self._models = choose_recipe(self._folder, settings, self._stored, self.run_id, self.keeps_rows)
-        self.changes_recipe = bool(self._old_parts) and recipe != self._stored
-        self.recipe = recipe.model_copy(update={"input_root": self._input_root(listing)})
-        self.table = caption_table_with(self._folder, extras, recipe.embeddings)
+    settings: CaptionSettings
+    run_id: str
+    table: PartTable
+    """Without the columns that this run's models may add. Its folder is empty for a dry run that has none."""
+    old_rows: OldRows
+    old_parts: list[str]
+    old_recipe: Recipe | None
+    recipe: Recipe
+    models: Models
+    changes_recipe: bool
+    """Whether the old rows were made by another recipe."""
 
     @property
-    def may_start_early(self) -> bool:
+    def needs_whole_listing(self) -> bool:
         """Old rows give way only to an input that could be listed whole. Given topics are checked against all of it."""
-        overwrites = bool(self._old_parts) and not self.keeps_rows
-        return not (overwrites or self.changes_recipe or self.recipe.topics)
+        return self.old_rows is OldRows.OVERWRITTEN or self.changes_recipe or bool(self.recipe.topics)
 
-    def claim(self) -> None:
-        """A new output gets its recipe at once, so that a rerun knows its model even after a kill while listing."""
-        if not self._old_parts:
-            self._save()
+    def save_recipe(self) -> None:
+        save_recipe(self.table.folder, self.recipe, self.models)
 
-    def begin(self) -> None:
-        """Call this when nothing can refuse the run any more."""
-        if self.keeps_rows and self.recipe != self._stored:
-            self._save()
-
-    def load_work(self, listing: Listing, plan: Plan) -> tuple[ImageWork, ImageWork | None]:
+    def load_work(self, plan: Plan) -> CaptionWork:
         """Load the model and the fallback, and check that the input suits them."""
-        recipe, settings = self.recipe, self._settings
-        first, second = self._models
-        captioner = first.captioner(recipe.decoding, settings.precision, recipe.topics, recipe.embeddings)
-        fallback = second.captioner(recipe.decoding, "auto", None) if second else None
-        for each in filter(None, (captioner, fallback)):
-            each.check_input(listing.extras.names, plan.uris())
-        names = model_column_names(self.table.schema)
-        work = ImageWork("Captioning", self._folder, captioner, settings, names, urls=settings.urls)
-        if fallback is None:
-            return work, None
-        return work, replace(work, verb="Redoing", model=fallback, settings=settings.for_fallback())
-
-    def target(self) -> Target:
-        is_fresh = not self._folder or (self._old_parts and not self.keeps_rows)
-        stamp = {"model_id": self.recipe.model_id}
-        replaces_all = self._delete_old_rows if is_fresh else None
-        return Target(self.table, self._settings.retry_failed, self.recipe.stale_before, stamp, replaces_all)
-
-    def _input_root(self, listing: Listing) -> str | None:
-        folders = [source.path for source in listing.sources if source.kind == "folder"]
-        if self._stored and self.keeps_rows and not self._settings.moved_from:
-            earlier = self._stored.input_root
-            return files.common_folder([earlier, *folders]) if earlier else None
-        return files.common_folder(folders) if folders else None
+        recipe, settings, table = self.recipe, self.settings, self.table
+        chosen, chosen_fallback = self.models
+        first = chosen.captioner(recipe.decoding, settings.precision, recipe.topics, recipe.embeddings)
+        fallback = chosen_fallback.captioner(recipe.decoding, "auto", None) if chosen_fallback else None
+        for captioner in filter(None, (first, fallback)):
+            captioner.check_input(plan.listing.extras.names, plan.uris())
+            table = with_model_columns(table, captioner.columns)
+        names = model_column_names(table.schema)
+        work = ImageWork("Captioning", table.folder, first, settings, names, urls=settings.urls)
+        redo = replace(work, verb="Redoing", model=fallback, settings=settings.for_fallback()) if fallback else None
+        ignores_table = self.old_rows is OldRows.OVERWRITTEN or not table.folder
+        target = Target(
+            table,
+            settings.retry_failed,
+            recipe.stale_before,
+            stamp={"model_id": recipe.model_id},
+            model_columns=list(names.values()),
+            delete_old_rows=self._delete_old_rows if ignores_table else None,
+        )
+        return CaptionWork(work, redo, target)
 
     def _delete_old_rows(self) -> None:
-        for part in self._old_parts:
+        for part in self.old_parts:
             files.delete(part)
-        self._save()
+        self.save_recipe()
 
-    def _save(self) -> None:
-        save_recipe(self._folder, self.recipe, self._models)
+
+def decide_update(folder: str | None, settings: CaptionSettings, listing: Listing) -> OutputUpdate:
+    """It writes nothing, and refuses a run that would mix two recipes. A dry run may have no folder."""
+    table = caption_table_with(folder or "", list(listing.extras))
+    run_id, old_parts = next_run_id([table] if folder else []), table.parts() if folder else []
+    old_rows = OldRows.NONE if not old_parts else OldRows.OVERWRITTEN if settings.overwrite else OldRows.KEPT
+    has_rows, old_recipe = old_rows is OldRows.KEPT, None
+    if has_rows:
+        old_recipe = stored_recipe(table.folder)
+    elif folder and not settings.overwrite:
+        old_recipe = Recipe.find(files.join(folder, RECIPE_FILE))
+    recipe, models = choose_recipe(table.folder, settings, old_recipe, run_id, has_rows)
+    if has_rows:
+        table = caption_table(table.folder, recipe.embeddings)
+        check_list_columns(table, listing.extras)
+    changes_recipe = bool(old_parts) and recipe != old_recipe
+    input_root = _input_root(listing, old_recipe if has_rows and not settings.moved_from else None)
+    recipe = recipe.model_copy(update={"input_root": input_root})
+    return OutputUpdate(settings, run_id, table, old_rows, old_parts, old_recipe, recipe, models, changes_recipe)
+
+
+def _input_root(listing: Listing, earlier: Recipe | None) -> str | None:
+    folders = [source.path for source in listing.sources if source.kind == "folder"]
+    if earlier:
+        return files.common_folder([earlier.input_root, *folders]) if earlier.input_root else None
+    return files.common_folder(folders) if folders else None

@@ -1,9 +1,11 @@
 """What `caption` needs from any captioner, and what a captioner says of one image."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Protocol
+
+import pyarrow as pa
 
 from ray_caption.batch.predictor import PredictorSpec
 
@@ -11,9 +13,14 @@ from ray_caption.batch.predictor import PredictorSpec
 class CaptionerSpec(PredictorSpec, Protocol):
     """A captioner as the driver sees it.
 
-    Its predictor returns the columns `caption`, `score`, `topics`, `alternatives` and `confidence`. Those that it
-    cannot tell are null.
+    Its predictor returns the columns `caption`, `score`, `topics`, `alternatives` and `confidence`, which are
+    null where it cannot tell, and those that it declares in `columns`.
     """
+
+    @property
+    def columns(self) -> Sequence[pa.Field]:
+        """The further columns that its predictor returns. Outputs, exports and the captioner classes follow this."""
+        return []
 
     @property
     def id(self) -> str:
@@ -34,6 +41,7 @@ class Caption:
         alternatives: Further captions, if the setting `alternatives` asked for any.
         confidence: From 0 to 1, how likely the caption is to fit the image. Below 0.5 it is doubtful.
             None if the model has no estimate.
+        extra: The values of any other columns that the model gives, by name.
     """
 
     text: str
@@ -41,3 +49,26 @@ class Caption:
     topics: list[str] = field(default_factory=list)
     alternatives: list[str] = field(default_factory=list)
     confidence: float | None = None
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+_SAME_NAME_AS_COLUMN = [each.name for each in fields(Caption) if each.name not in ("text", "score", "extra")]
+
+
+def caption_from_row(row: Mapping[str, Any], declared: Sequence[pa.Field]) -> Caption:
+    """A column fills the field of its name. A declared one that has no such field goes to `extra`."""
+    return Caption(
+        text=row["caption"],
+        score=math.nan if row["score"] is None else row["score"],
+        extra={column.name: row[column.name] for column in declared if column.name not in _SAME_NAME_AS_COLUMN},
+        **{name: row[name] for name in _SAME_NAME_AS_COLUMN if row.get(name) is not None},
+    )
+
+
+def row_from_caption(caption: Caption) -> dict[str, Any]:
+    return {
+        **caption.extra,
+        "caption": caption.text,
+        "score": None if math.isnan(caption.score) else caption.score,
+        **{name: getattr(caption, name) for name in _SAME_NAME_AS_COLUMN},
+    }

@@ -4,7 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import pyarrow as pa
+
 from ray_caption.artifacts.backbone_files import BackboneFiles, Preprocessing
+from ray_caption.artifacts.caption_output import EMBEDDING
 from ray_caption.artifacts.model_folder import CALIBRATION_FILE, StoredModel, frozen_backbones
 from ray_caption.artifacts.recipe import ensemble_id
 from ray_caption.batch.devices import ActorNeeds, DeviceConfig, choose_precision, network_needs
@@ -47,6 +50,10 @@ class TrainedCaptioner(CaptionerSpec):
     @property
     def id(self) -> str:
         return ensemble_id([model.id for model in self.models])
+
+    @property
+    def columns(self) -> list[pa.Field]:
+        return [EMBEDDING] if self.embeddings else []
 
     @property
     def inputs(self) -> Preprocessing:

@@ -55,7 +55,7 @@ def run_trial(work: ImageWork, plan: Plan, executor: Executor) -> TrialRun:
     batch_size = work.batch_size(device) or _BATCH[device]
     work = replace(work, folder=None, settings=work.settings.model_copy(update={"batch_size": batch_size}))
     row_status = plan.backlogs[0].row_status
-    results = results_until_done(plan, lambda plan: executor.process_images(work, plan))
+    results = results_until_done(work, plan, executor)
     with meter("Trying", plan.count_pending()) as shown, closing(results):
         for block in results:
             blocks.append(block.filter(row_status[block["_row"].to_numpy()] != DONE))

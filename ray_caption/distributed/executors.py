@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import pyarrow as pa
 
-from ray_caption.batch import local
+from ray_caption.batch.job import ImageExecutor
 from ray_caption.batch.plan import Plan
 from ray_caption.batch.predictor import ImageWork
+from ray_caption.distributed import in_process
 from ray_caption.distributed.cluster.scope import names_a_cluster
 from ray_caption.distributed.cluster.sizing import Pool
-from ray_caption.distributed.data import small_jobs
 from ray_caption.storage import files
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ OnStep = Callable[[int, int], None]
 OnEpoch = Callable[["TrainingRun"], None]
 
 
-class Executor(Protocol):
+class Executor(ImageExecutor, Protocol):
     """Runs the work that needs many cores or a GPU. The driver keeps the planning and the writing."""
 
     def device(self) -> str:
@@ -36,9 +36,6 @@ class Executor(Protocol):
 
     def check_paths(self, read: Sequence[str], written: Sequence[str]) -> None:
         """Raise InputError for a path that the workers cannot see."""
-
-    def process_images(self, work: ImageWork, plan: Plan) -> Generator[pa.Table, None, None]:
-        """Stream result rows for the plan's pending items, in any order. A row may come twice."""
 
     def pool_for(self, work: ImageWork, images: int) -> Pool:
         """The workers that `process_images` would use for so many images."""
@@ -72,8 +69,8 @@ class RayExecutor(Executor):
 
     def process_images(self, work: ImageWork, plan: Plan) -> Generator[pa.Table, None, None]:
         # A dry run has no folder. Its sample is small, but it must time the workers of the whole job.
-        if work.folder and small_jobs.is_small(work, plan.count_pending()):
-            return small_jobs.process_images(work, plan)
+        if work.folder and in_process.is_small(work, plan.count_pending()):
+            return in_process.process_small_job(work, plan)
         from ray_caption.distributed.data.batch_job import process_images
 
         return process_images(work, plan)
@@ -117,7 +114,7 @@ class LocalExecutor(Executor):
         """This process sees its own paths."""
 
     def process_images(self, work: ImageWork, plan: Plan) -> Generator[pa.Table, None, None]:
-        return local.process_images(work, plan, self._threads)
+        return in_process.process_images(work, plan, self._threads)
 
     def pool_for(self, work: ImageWork, images: int) -> Pool:
         return Pool(workers=1, gpus_each=0, cpus_each=self._threads, threads=self._threads, feeders=1, feeder_cpus=0)

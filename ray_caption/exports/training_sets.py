@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ray_caption.artifacts.caption_output import confidence_column
+from ray_caption.artifacts.caption_output import TRAINING_SET_FILE, TrainingSetMark, confidence_column, find_mark
 from ray_caption.artifacts.recipe import Recipe
-from ray_caption.artifacts.training_set import MARK_FILE, TrainingSetMark, find_mark
 from ray_caption.config.settings import BatchSettings, UrlSettings
 from ray_caption.errors import InputError, RayCaptionError, TemporaryError
 from ray_caption.images.loading import read_failure
@@ -107,7 +106,9 @@ def write_training_set(
     if first is None:
         why = f": {left_out.describe()}" if left_out.counts else "."
         raise RayCaptionError(f"No captioned photo is left to export, so nothing was written{why}")
-    TrainingSetMark(teachers=[each.describe_names() for each in recipe.choices]).save(files.join(dest, MARK_FILE))
+    TrainingSetMark(teachers=[each.describe_names() for each in recipe.choices]).save(
+        files.join(dest, TRAINING_SET_FILE)
+    )
     photos, is_written = TRAINING_SETS[format](itertools.chain([first], samples), dest)
     for info in files.walk(dest, depth=1) if is_earlier_export else []:
         name = info.path.removeprefix(f"{dest}/")

@@ -1,18 +1,19 @@
 """The `caption` command."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ray_caption.artifacts import caption_output
 from ray_caption.artifacts.batch_run import BatchRun
+from ray_caption.artifacts.caption_output import add_columns_to_parts, warn_of_foreign_files
 from ray_caption.artifacts.recipe import warn_of_upper_bound
 from ray_caption.batch.devices import check_precision
-from ray_caption.batch.fallback import run_fallback
+from ray_caption.batch.fallback import FallbackPass
 from ray_caption.batch.indexes import index_containers
-from ray_caption.batch.job import list_images, run_job
+from ray_caption.batch.job import MainPass, list_images
 from ray_caption.batch.moves import check_for_move, move_rows
-from ray_caption.captioners.output_update import OutputUpdate
+from ray_caption.batch.plan import Plan
+from ray_caption.captioners.output_update import CaptionWork, OldRows, OutputUpdate, decide_update
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import CaptionSettings
 from ray_caption.distributed.cluster.scope import ray_scope
@@ -24,6 +25,7 @@ from ray_caption.sources.finding import find_sources
 from ray_caption.sources.listing import Indexer, Listing
 from ray_caption.sources.sampling import Sample
 from ray_caption.storage import files, lock
+from ray_caption.storage.tables import PartTable
 
 
 @lists_settings(CaptionSettings)
@@ -64,44 +66,63 @@ def caption_listing(settings: CaptionSettings, indexer: Indexer) -> Listing:
 
 
 def run_caption(settings: CaptionSettings, executor: Executor) -> BatchRun:
+    """A whole job: open the output, list the input, plan what is left, run the models and commit, then close."""
     folder = files.resolve_writable(settings.output or "")
     listing = caption_listing(settings, functools.partial(index_containers, folder, settings.max_bytes, executor.map))
     with ray_scope(), lock.hold(folder) as confirm_lock:
         executor.check_paths([source.path for source in listing.sources], [folder])
-        output = OutputUpdate(folder, settings, listing)
-        output.claim()
-        if settings.moved_from and output.keeps_rows:
-            old, new = move_rows(output.table, settings.moved_from, listing.sources, confirm_lock)
-            move_sidecar_roots(folder, old, new)
-        with list_images(listing, head_start=output.may_start_early) as plan:
-            recipe = output.recipe
-            work, fallback = output.load_work(listing, plan)
-            if output.changes_recipe:
-                check_precision(settings.precision, executor.device)
+        update = _open_output(folder, settings, listing, confirm_lock)
+        with list_images(listing, head_start=not update.needs_whole_listing) as plan:
+            work = _plan_work(update, plan, executor)
+            _adapt_output(update, work.target.table, confirm_lock)
 
-            def after_planning() -> None:
-                if not settings.moved_from:
-                    check_for_move(plan, listing, settings.prune)
-                output.begin()
+            main = MainPass(work.first, plan, update.run_id, confirm_lock, update.recipe.min_confidence)
+            main.run(executor)
+            main.close(settings.max_pruned_share if settings.prune else None)
 
-            confidence = caption_output.confidence_column(output.table.schema)
-            run = run_job(
-                plan,
-                listing,
-                [output.target()],
-                functools.partial(executor.process_images, work),
-                settings,
-                run_id=output.run_id,
-                confirm_lock=confirm_lock,
-                max_pruned_share=settings.max_pruned_share if settings.prune else None,
-                after_planning=after_planning,
-                count_doubtful=lambda rows: caption_output.count_doubtful(rows[confidence], recipe.min_confidence),
-            )
-            if fallback:
-                redo = functools.partial(executor.process_images, fallback)
-                run_fallback(plan, output.table, recipe, redo, settings, run, confirm_lock)
+            if work.fallback:
+                fallback = FallbackPass(work.fallback, plan, main.record, confirm_lock, update.recipe)
+                fallback.run(executor)
+                fallback.close()
+    _log_last_notes(main.record, update)
+    return main.record
+
+
+def _open_output(
+    folder: str, settings: CaptionSettings, listing: Listing, confirm_lock: Callable[[], None]
+) -> OutputUpdate:
+    update = decide_update(folder, settings, listing)
+    if update.old_rows is OldRows.NONE:
+        update.save_recipe()  # At once, so that a rerun knows its model even after a kill while listing.
+    if update.old_rows is OldRows.KEPT and settings.moved_from:
+        old, new = move_rows(update.table, settings.moved_from, listing.sources, confirm_lock)
+        move_sidecar_roots(folder, old, new)
+    return update
+
+
+def _plan_work(update: OutputUpdate, plan: Plan, executor: Executor) -> CaptionWork:
+    """Load the models, and find the images that lack a row. This is the last step that can refuse the run."""
+    work = update.load_work(plan)
+    if update.changes_recipe:
+        check_precision(update.settings.precision, executor.device)
+    plan.compare(work.target)
+    if not update.settings.moved_from:
+        check_for_move(plan, update.settings.prune)
+    return work
+
+
+def _adapt_output(update: OutputUpdate, table: PartTable, confirm_lock: Callable[[], None]) -> None:
+    """An output that keeps its rows takes on this run's columns and recipe."""
+    if update.old_rows is not OldRows.KEPT:
+        return
+    if table.schema.names != update.table.schema.names:
+        add_columns_to_parts(table, confirm_lock)
+    if update.recipe != update.old_recipe:
+        update.save_recipe()
+
+
+def _log_last_notes(run: BatchRun, update: OutputUpdate) -> None:
     if run.input_tokens or run.output_tokens:
         log.info("Tokens: %s in, %s out.", f"{run.input_tokens:,}", f"{run.output_tokens:,}")
-    caption_output.warn_of_foreign_files(output.table)
-    warn_of_upper_bound(recipe)
-    return run
+    warn_of_foreign_files(update.table)
+    warn_of_upper_bound(update.recipe)

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from ray_caption.artifacts.caption_output import confidence_column
 from ray_caption.batch.indexes import index_without_saving
 from ray_caption.batch.job import list_images
-from ray_caption.batch.plan import DONE, NEW
+from ray_caption.batch.plan import DONE, NEW, Plan
 from ray_caption.batch.predictor import INPUT_TOKENS, OUTPUT_TOKENS
-from ray_caption.captioners.output_update import OutputUpdate
+from ray_caption.captioners.output_update import CaptionWork, OutputUpdate, decide_update
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import CaptionSettings
 from ray_caption.distributed.cluster.scope import ray_scope
@@ -90,48 +90,50 @@ def run_estimate(settings: CaptionSettings, executor: Executor) -> Estimate:
     listing = caption_listing(
         settings, functools.partial(index_without_saving, folder, settings.max_bytes, executor.map)
     )
-    output = OutputUpdate(folder, settings, listing)
+    update = decide_update(folder, settings, listing)
     with ray_scope(), list_images(listing) as plan:
         executor.check_paths([source.path for source in listing.sources], [])
-        work, fallback = output.load_work(listing, plan)
-        row_status = plan.compare(output.target()).row_status
-        found = Estimate(
-            listed=plan.listed,
-            planned=plan.count_pending(),
-            min_confidence=output.recipe.min_confidence,
-        )
+        work = update.load_work(plan)
+        plan.compare(work.target)
+        found = Estimate(plan.listed, plan.count_pending(), update.recipe.min_confidence)
         for path, error in listing.unreadable[:10]:
             log.warning("could not read %s, so the run would end as incomplete: %s", path, error)
         if found.planned:
-            usual = _PROMPTED_SAMPLE if output.recipe.prompted else _SAMPLE[executor.device()]
-            pending = np.random.default_rng(settings.sample_seed).permutation(np.flatnonzero(row_status != DONE))
-            row_status[pending[settings.dry_run_images or usual :]] = DONE
+            _keep_only_a_sample(plan, update, executor)
         found.hours = (time.monotonic() - started) / 3600
         if found.planned:
-            trial = run_trial(work, plan, executor)
-            doubtful = _describe_sample(found, trial.rows, output)
-            _add_costs(found, trial, found.planned)
-            if found.failed_share > settings.max_failed_share:
-                first = trial.rows["error"].drop_null()[0].as_py()
-                log.warning(
-                    "most of the sample failed, so the time and the cost mean little. The first error: %s", first
-                )
-            if fallback and len(doubtful):
-                captioned_share = 1 - found.failed_share
-                found.fallback_share = min(
-                    len(doubtful) / found.tried, output.recipe.max_fallback_share * captioned_share
-                )
-                row_status[doubtful[:_PROMPTED_SAMPLE]] = NEW
-                _add_costs(found, run_trial(fallback, plan, executor), round(found.fallback_share * found.planned))
+            _try_models(found, work, plan, update, executor)
     found.cost = _cost(found, settings)
     return found
 
 
-def _describe_sample(found: Estimate, rows: pa.Table, output: OutputUpdate) -> np.ndarray:
+def _keep_only_a_sample(plan: Plan, update: OutputUpdate, executor: Executor) -> None:
+    usual = _PROMPTED_SAMPLE if update.recipe.prompted else _SAMPLE[executor.device()]
+    row_status = plan.backlogs[0].row_status
+    pending = np.random.default_rng(update.settings.sample_seed).permutation(np.flatnonzero(row_status != DONE))
+    row_status[pending[update.settings.dry_run_images or usual :]] = DONE
+
+
+def _try_models(found: Estimate, work: CaptionWork, plan: Plan, update: OutputUpdate, executor: Executor) -> None:
+    """The first model gets the sample, and the fallback gets the doubtful images among it."""
+    trial = run_trial(work.first, plan, executor)
+    doubtful = _describe_sample(found, trial.rows, work.target.table.schema)
+    _add_costs(found, trial, found.planned)
+    if found.failed_share > update.settings.max_failed_share:
+        first = trial.rows["error"].drop_null()[0].as_py()
+        log.warning("most of the sample failed, so the time and the cost mean little. The first error: %s", first)
+    if work.fallback and len(doubtful):
+        captioned_share = 1 - found.failed_share
+        found.fallback_share = min(len(doubtful) / found.tried, update.recipe.max_fallback_share * captioned_share)
+        plan.backlogs[0].row_status[doubtful[:_PROMPTED_SAMPLE]] = NEW
+        _add_costs(found, run_trial(work.fallback, plan, executor), round(found.fallback_share * found.planned))
+
+
+def _describe_sample(found: Estimate, rows: pa.Table, schema: pa.Schema) -> np.ndarray:
     """Fill in what the first model's rows tell. Returns the listing's numbers of the doubtful ones."""
-    schema, confidence = output.table.schema, confidence_column(output.table.schema)
+    confidence = confidence_column(schema)
     stored = conform(rows, schema)
-    doubtful = rows["_row"].filter(pc.less(stored[confidence], output.recipe.min_confidence)).to_numpy()
+    doubtful = rows["_row"].filter(pc.less(stored[confidence], found.min_confidence)).to_numpy()
     found.tried, found.failures = len(rows), dict(Counter(rows["error_kind"].drop_null().to_pylist()))
     found.failed_share = sum(found.failures.values()) / len(rows)
     if stored[confidence].null_count < len(rows):

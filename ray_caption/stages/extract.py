@@ -8,7 +8,7 @@ from ray_caption.artifacts.model_folder import StoredModel, load_model_with_extr
 from ray_caption.artifacts.workdir import FeatureSet, WorkDir
 from ray_caption.batch.devices import check_precision
 from ray_caption.batch.indexes import index_containers
-from ray_caption.batch.job import list_images, run_job
+from ray_caption.batch.job import MainPass, list_images
 from ray_caption.batch.plan import Target
 from ray_caption.batch.predictor import ImageWork
 from ray_caption.batch.staging import Staging
@@ -61,20 +61,16 @@ def run_extract(workdir: files.PathLike, settings: ExtractSettings, executor: Ex
         staging = Staging(tables[0], run_id, large_column="grid")
         work = ImageWork("Extracting", tables[0].folder, spec, settings, staging=staging)
         with staging.cleared():
-            run = run_job(
-                plan,
-                listing,
-                [Target(table, settings.retry_failed) for table in tables],
-                functools.partial(executor.process_images, work),
-                settings,
-                run_id=run_id,
-                confirm_lock=confirm_lock,
-            )
+            for table in tables:
+                plan.compare(Target(table, settings.retry_failed))
+            main = MainPass(work, plan, run_id, confirm_lock)
+            main.run(executor)
+            main.close()
         folder.set_latest("features", features.id)
         if topics_id:
             folder.set_latest("topics", topics_id)
             log.info("The topics are those of %s. To learn your own: ray-caption topics %s", settings.model, workdir)
-    return run
+    return main.record
 
 
 def _calibration(folder: WorkDir, features: FeatureSet, model: StoredModel | None, executor: Executor) -> bytes:

@@ -73,7 +73,7 @@ def test_check_passes_only_a_finished_and_complete_output(caption, executor, pho
     assert undocumented(ray_caption.status(out)) == []
     with lock.hold(str(out)):
         assert checked() == (1, None)
-    last_run(str(out)).save_in(str(out), "running")
+    last_run(str(out)).model_copy(update={"state": "running"}).save_in(str(out))
     assert checked() == (1, "It was killed, or its machine was lost.")
 
 

@@ -14,7 +14,7 @@ from ray_caption.artifacts import backbone_files
 from ray_caption.batch.devices import ActorNeeds, network_needs
 from ray_caption.batch.predictor import ImageWork
 from ray_caption.config.settings import BatchSettings
-from ray_caption.distributed.data.small_jobs import is_small
+from ray_caption.distributed.in_process import is_small
 from tests.support.local import rows_by_name
 from tests.support.scenes import write_photos
 

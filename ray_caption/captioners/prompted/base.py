@@ -1,6 +1,5 @@
 """What the captioners that take a prompt share: JPEGs and prompts go in, and replies come out."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import pyarrow as pa
 from ray_caption.artifacts.recipe import PromptedRecipe
 from ray_caption.batch.devices import DeviceConfig, choose_precision
 from ray_caption.batch.predictor import INPUT_TOKENS, OUTPUT_TOKENS, Predictor
-from ray_caption.captioners.spec import Caption, CaptionerSpec
+from ray_caption.captioners.spec import Caption, CaptionerSpec, row_from_caption
 from ray_caption.config.settings import PromptSettings
 from ray_caption.images.formats import BoundedJpeg
 from ray_caption.storage.tables import ErrorKind
@@ -86,12 +85,12 @@ class PromptedCaptioner(CaptionerSpec):
         return [fill_prompt(self.recipe.prompt or DEFAULT_PROMPT, row) for row in rows]
 
     def build(self, device: DeviceConfig) -> Predictor:
-        answer = self.answerer(device)
+        answer, schema = self.answerer(device), pa.schema([*_COLUMNS, *self.columns])
 
         def predict(jpegs: Any, prompts: Sequence[str]) -> dict[str, pa.Array]:
             rows = [_row(reply) for reply in answer(jpegs, prompts)] if jpegs else []
-            table = pa.Table.from_pylist(rows, _COLUMNS)
-            return {name: table[name].combine_chunks() for name in _COLUMNS.names}
+            table = pa.Table.from_pylist(rows, schema)
+            return {name: table[name].combine_chunks() for name in schema.names}
 
         return predict
 
@@ -109,13 +108,7 @@ def _row(reply: Reply) -> dict[str, object]:
     row: dict[str, object] = {INPUT_TOKENS: reply.input_tokens, OUTPUT_TOKENS: reply.output_tokens}
     if reply.caption is None:
         return row | {"error": _storable(reply.error or ""), "error_kind": reply.error_kind}
-    return row | {
-        "caption": _storable(reply.caption.text),
-        "score": None if math.isnan(reply.caption.score) else reply.caption.score,
-        "topics": reply.caption.topics,
-        "alternatives": reply.caption.alternatives,
-        "confidence": reply.caption.confidence,
-    }
+    return row | row_from_caption(reply.caption) | {"caption": _storable(reply.caption.text)}
 
 
 def _storable(text: str) -> str:

@@ -19,7 +19,7 @@ from ray.util import metrics
 
 from ray_caption.batch.devices import GPU_BATCH, ActorNeeds, DeviceConfig
 from ray_caption.batch.plan import Plan
-from ray_caption.batch.predictor import MODEL_SECONDS, ImageWork
+from ray_caption.batch.predictor import MODEL_SECONDS, BlockPredictor, ImageWork
 from ray_caption.batch.staging import Staging
 from ray_caption.config.settings import BatchSettings
 from ray_caption.distributed.cluster import compat
@@ -52,7 +52,7 @@ class _ModelActor:
 
     def __init__(self, shared_work: "ray.ObjectRef[ImageWork]", device_config: DeviceConfig) -> None:
         self._shared_work, self._device_config = shared_work, device_config
-        self._predict: Callable[[pa.Table], pa.Table] | None = None
+        self._predict: BlockPredictor | None = None
         self._warnings = BufferingHandler(sys.maxsize)
         self._warnings.setLevel(logging.WARNING)
         log.addHandler(self._warnings)
@@ -62,7 +62,7 @@ class _ModelActor:
         # Built on first use: Ray would take an error in the constructor for a dead actor, and hide its cause.
         if self._predict is None:
             work: ImageWork = ray.get(self._shared_work)
-            self._predict = work.block_predictor(self._device_config)
+            self._predict = BlockPredictor(work, self._device_config)
         results = self._predict(block)
         # The actor's own log reaches nobody, so its warnings travel with the rows.
         warnings = "\n".join(record.getMessage() for record in self._warnings.buffer)
@@ -100,7 +100,11 @@ def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, Non
             blocks = results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
             blocks = _unpack_staged(blocks, results, plan) if work.staging else blocks
             blocks = publish_progress(blocks, work.folder) if work.folder else blocks
-            yield from _pass_on_warnings(_note_busy_time(blocks, demand))
+            told: set[str] = set()
+            for block in blocks:
+                demand.add(block[MODEL_SECONDS].to_numpy().sum())
+                _pass_on_warnings(block, told)
+                yield block.drop_columns("_warnings")
         if not changed.is_set():
             return
         changed.clear()
@@ -212,21 +216,12 @@ def _unpack_staged(blocks: Iterable[pa.Table], results: ray.data.Dataset, plan: 
         plan.count_under_way = lambda: 0  # The actors live for as long as anything refers to the dataset.
 
 
-def _note_busy_time(blocks: Iterable[pa.Table], demand: LoaderDemand) -> Iterator[pa.Table]:
-    for block in blocks:
-        demand.add(block[MODEL_SECONDS].to_numpy().sum())
-        yield block
-
-
-def _pass_on_warnings(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def _pass_on_warnings(block: pa.Table, told: set[str]) -> None:
     """Each warning once, however many actors raise it."""
-    told = set()
-    for block in blocks:
-        for warning in "\n".join(block["_warnings"].unique().to_pylist()).splitlines():
-            if warning and warning not in told:
-                told.add(warning)
-                log.warning("%s", warning)
-        yield block.drop_columns("_warnings")
+    for warning in "\n".join(block["_warnings"].unique().to_pylist()).splitlines():
+        if warning and warning not in told:
+            told.add(warning)
+            log.warning("%s", warning)
 
 
 def _configure(context: ray.data.DataContext, pool: Pool, block_bytes: int) -> None:
