@@ -55,7 +55,7 @@ __all__ = [
 # Each name is imported on first use, because some of these modules import torch and Ray.
 _MODULES = {
     "BatchCaptioner": "captioners.api",
-    "Caption": "captioners.caption",
+    "Caption": "captioners.spec",
     "Captioner": "captioners.api",
     "analyse": "stages.analyse",
     "caption": "stages.caption",

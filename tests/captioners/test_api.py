@@ -2,15 +2,18 @@ import ast
 import inspect
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import ray.data
+import skimage.data
 from PIL import Image
 
 import ray_caption
 from ray_caption import BatchCaptioner, Captioner, InputError
+from ray_caption.artifacts.model_folder import STARTER_MODEL
 from tests.support.scenes import write_photos
 
 
@@ -31,6 +34,18 @@ def test_every_form_of_an_image_gets_the_batch_jobs_caption(photos, tiny_model, 
     for image in (path, path.read_bytes(), Image.open(path), np.asarray(Image.open(path))):
         assert captioner.caption(image).score == pytest.approx(rows.score.iloc[2], abs=1e-3)
     assert captioner.caption([]) == []
+
+
+def test_without_a_model_the_classes_and_the_command_agree(backbone_of, cli, tmp_path):
+    backbone_of(STARTER_MODEL)
+    names = ("chelsea.png", "motorcycle_left.png", "rocket.jpg", "astronaut.png", "coffee.png")
+    photos = [str(Path(skimage.data.__path__[0]) / name) for name in names]
+    done = cli("caption", *photos, "-o", tmp_path / "out", RAY_ADDRESS="")
+    assert done.returncode == 0, done.stderr
+    rows = pd.read_parquet(tmp_path / "out").set_index("uri").loc[photos]
+    found, batch = Captioner().caption(photos), BatchCaptioner()({"image": photos})
+    assert [each.text for each in found] == batch["caption"] == list(rows.caption)
+    assert [each.confidence for each in found] == pytest.approx(list(rows.confidence), abs=0.02)
 
 
 def test_it_imports_no_ray(photos, tiny_model):
@@ -77,6 +92,14 @@ def test_in_a_users_own_ray_data_job(ray_cluster, photos, tiny_model, tmp_path):
     rows = {row["path"]: row for row in dataset.take_all()}
     assert [rows[path]["caption"] for path in photos] == [each.text for each in Captioner(tiny_model).caption(photos)]
     assert [path for path, row in rows.items() if row["error"]] == [str(tmp_path / "photos/broken.jpg")]
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_job_on_ray_prints_nothing_of_rays(photos, tiny_model, tmp_path):
+    code = f"import ray_caption; ray_caption.caption({photos}, {str(tmp_path / 'out')!r}, model={str(tiny_model)!r})"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
 def test_every_public_name_has_a_docstring_in_its_source():

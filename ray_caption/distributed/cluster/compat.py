@@ -1,5 +1,8 @@
 """Every private name of Ray's that we use. tests/distributed/test_compat.py fails when an upgrade removes one."""
 
+import os
+import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +13,7 @@ from ray._private import ray_constants
 
 UPLOAD_LOGGERS = ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging")
 """They report each upload of a job's files."""
+_STDERR_LOCK = threading.Lock()
 
 
 def logs_folder() -> str | None:
@@ -63,6 +67,35 @@ def replace_scaling_requests(dataset: Any, bundles: Callable[[], list[dict[str, 
         return executor
 
     dataset._create_executor = create_and_patch
+
+
+def hide_restart_warning(dataset: Any) -> None:
+    """Call this before the execution starts.
+
+    As Ray Data creates actors that may restart, Ray's C++ warns that their constructor arguments could go out of
+    scope. Those are Ray Data's own, and it holds them for as long as the actors live.
+    """
+    create = dataset._create_executor
+
+    def create_and_patch() -> Any:
+        executor = create()
+        executor.execute = _stderr_without(b"has constructor arguments in the object store")(executor.execute)
+        return executor
+
+    dataset._create_executor = create_and_patch
+
+
+@contextmanager
+def _stderr_without(unwanted: bytes) -> Iterator[None]:
+    """Hold back all that is written to descriptor 2, and then pass on the other lines."""
+    with _STDERR_LOCK, tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as real:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(real.fileno(), 2)
+            held.seek(0)
+            real.writelines(line for line in held if unwanted not in line)
 
 
 def map_batches(dataset: Any, function: Any, **options: Any) -> Any:

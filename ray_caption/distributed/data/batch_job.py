@@ -97,6 +97,7 @@ def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, Non
             elastic.watching(pool, _interrupter(results, changed)),
             translate_ray_errors(),
         ):
+            blocks: Iterable[pa.Table]
             blocks = results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
             blocks = _unpack_staged(blocks, results, plan) if work.staging else blocks
             blocks = publish_progress(blocks, work.folder) if work.folder else blocks
@@ -165,6 +166,7 @@ def _dataset(work: ImageWork, plan: Plan, pool: Pool, demand: LoaderDemand) -> I
         if work.staging:
             results = _stage(results, work.staging, pool, max(block_rows, _rows_per_part(images, pool, settings)))
         compat.replace_scaling_requests(results, lambda: [{"CPU": 1}] * demand.cpus())
+        compat.hide_restart_warning(results)
         yield results
 
 
