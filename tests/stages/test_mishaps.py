@@ -18,6 +18,7 @@ from ray_caption import InputError, RayCaptionError
 from ray_caption.batch import spool
 from ray_caption.captioners import predictors
 from ray_caption.images import decoding_process
+from ray_caption.sources.containers.index import ITEMS
 from ray_caption.storage import files
 from ray_caption.storage import local as local_files
 from tests.support import local
@@ -323,7 +324,7 @@ def test_reads_in_flight_are_bounded_in_bytes(caption, out, tmp_path, monkeypatc
     paths = list(write_photos(tmp_path / "photos", range(44)))
     started, real = [], files.read
     monkeypatch.setattr(files, "read", lambda path, limit: started.append(path) or real(path, limit))
-    items = pa.Table.from_pylist([{"uri": path} for path in paths], reading.containers.ITEMS)
+    items = pa.Table.from_pylist([{"uri": path} for path in paths], ITEMS)
     ahead = [len(started) - done for done, _ in enumerate(reading.read_items(items, 32, 10**6))]
     assert len(ahead) == 44 and max(ahead) <= 6
 
