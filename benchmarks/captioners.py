@@ -38,8 +38,8 @@ class EagerCaptioner:
         self.model = CaptioningModel.from_stored(stored).requires_grad_(False)
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, list[str]]:
-        found = self.model.caption(self.encode(batch["image"]).float(), DecodingSettings())
-        return {"caption": [self.model.vocabulary.text(ids) for ids in found.tokens[:, 0].tolist()]}
+        decoded = self.model.caption(self.encode(batch["image"]).grids().float(), DecodingSettings())
+        return {"caption": [best for best, *_ in self.model.texts(decoded, DecodingSettings())]}
 
 
 def ray_recipe(folder: str, batch_size: int) -> float:

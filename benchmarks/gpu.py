@@ -26,14 +26,16 @@ from ray_caption.batch.devices import GPU_BATCH, DeviceConfig, choose_precision
 from ray_caption.captioners.encoding.grid_encoder import grid_encoder, torch_encoder
 from ray_caption.captioners.predictors import CaptionPredictor, FeaturePredictor
 from ray_caption.config.settings import DecodingSettings, TrainSettings
+from ray_caption.models.backbone import Features
 from ray_caption.models.captioning_model import CaptioningModel
+from ray_caption.models.decoders.interface import Topics
 from ray_caption.models.devices import autocast, half_type
 from ray_caption.training.loop.batches import make_batch
 from ray_caption.training.loop.step import TrainStep
 from tests.support import textbook
 
 CPU = torch.device("cpu")
-SHALLOW = {"siglip": {"depth": 1}, "resnet50": {"layers": [1, 1, 1, 1]}}
+SHALLOW = {"siglip-fast": {"depth": 1}, "siglip": {"depth": 1}, "resnet50": {"layers": [1, 1, 1, 1]}}
 Agreement = tuple[str, float, float]
 """What was compared, how near it is to the CPU's, and the least that passes."""
 
@@ -73,10 +75,10 @@ def random_backbone(model: StoredModel, changes: dict[str, object]) -> BackboneF
     return BackboneFiles(spec, safetensors.torch.save(network.state_dict()))
 
 
-def patterns(count: int) -> np.ndarray:
+def patterns(count: int, backbone: BackboneFiles) -> np.ndarray:
     """Blotches of colour. Plain noise would look the same to a backbone in every image."""
     coarse = np.random.default_rng(0).integers(256, size=(count, 3, 3, 3), dtype=np.uint8)
-    return np.stack([Image.fromarray(each).resize((224, 224)) for each in coarse])
+    return np.stack([Image.fromarray(each).resize([backbone.spec.preprocessing.size] * 2) for each in coarse])
 
 
 def least_cosine(first: Tensor, second: Tensor) -> float:
@@ -84,28 +86,31 @@ def least_cosine(first: Tensor, second: Tensor) -> float:
 
 
 def check_inference(model: StoredModel, backbone: BackboneFiles, bench: Bench) -> Iterator[Agreement]:
-    pixels, config = patterns(bench.checked), bench.config(bench.checked // 2)  # Two batches are in flight.
-    exact = torch_encoder(backbone, CPU, torch.float32)(pixels).float()
-    stored = FeaturePredictor(config, backbone, None)(pixels)["grid"].to_pylist()
-    grids = torch.frombuffer(bytearray().join(stored), dtype=torch.float16).view(exact.shape)
+    pixels, config = patterns(bench.checked, backbone), bench.config(bench.checked // 2)  # Two batches are in flight.
+    exact = torch_encoder(backbone, CPU, torch.float32)(pixels).grids().float()
+    stored = FeaturePredictor(config, backbone, None)(pixels)
+    cells, pooled = (
+        torch.tensor(np.stack([np.frombuffer(row, np.float16) for row in stored[name].to_pylist()]))
+        for name in ("grid", "pooled")
+    )
+    grids = Features(cells.view(*exact.shape[:2], -1), pooled).grids()
     yield "extraction, the least cosine", least_cosine(grids, exact), 0.99
     mean = exact.mean(dim=0)
     yield "extraction, the same without what all images share", least_cosine(grids - mean, exact - mean), 0.9
 
     plain = CaptioningModel.from_stored(model)
-    found = plain.caption(exact, DecodingSettings())
-    expected = map(plain.vocabulary.text, found.tokens[:, 0].tolist())
+    expected = [best for best, *_ in plain.texts(plain.caption(exact, DecodingSettings()), DecodingSettings())]
     captions = CaptionPredictor(config, [backbone], [model], DecodingSettings())(pixels)["caption"].to_pylist()
     # Rounding may tip a near tie between two words.
     yield "captioning, the share of equal captions", np.mean(list(map(str.__eq__, captions, expected))), 0.75
 
 
-def training_batch(model: StoredModel, images: int, device: torch.device) -> tuple[Tensor, Tensor, list]:
+def training_batch(model: StoredModel, images: int, device: torch.device) -> tuple[Tensor, Topics, list]:
     random = np.random.default_rng(0)
     lengths = 5 + random.negative_binomial(9, 0.53, (images, 5))  # Like COCO's
     captions = [[random.integers(4, 999, length).tolist() for length in own] for own in lengths]
     grids = torch.tensor(random.random((images, 49, model.description.channels), np.float32), device=device)
-    return grids, torch.tensor(random.integers(4, 999, (images, 5))), captions
+    return grids, Topics(torch.tensor(random.integers(4, 999, (images, 5)))), captions
 
 
 def check_training(model: StoredModel, bench: Bench) -> Iterator[Agreement]:
@@ -123,7 +128,7 @@ def check_training(model: StoredModel, bench: Bench) -> Iterator[Agreement]:
 
 
 def time_inference(model: StoredModel, backbone: BackboneFiles, bench: Bench) -> None:
-    pixels = patterns(4 * bench.batch)  # A block
+    pixels = patterns(4 * bench.batch, backbone)  # A block
     batches = np.split(pixels, 4)
     default, compiled = bench.config(bench.batch), bench.config(bench.batch, compiled=True)
     alone, eager = grid_encoder(backbone, compiled), torch_encoder(backbone, bench.device, torch.float32)
@@ -134,7 +139,9 @@ def time_inference(model: StoredModel, backbone: BackboneFiles, bench: Bench) ->
 
     contenders = {
         "compiled backbone alone": lambda: list(map(alone, batches)),
-        "eager float32 loop": lambda: [plain.caption(eager(each).float(), DecodingSettings()) for each in batches],
+        "eager float32 loop": lambda: [
+            plain.caption(eager(each).grids().float(), DecodingSettings()) for each in batches
+        ],
         "caption": caption(default),
         "caption, compiled": caption(compiled),
         "extract": functools.partial(FeaturePredictor(default, backbone, None), pixels),
@@ -157,7 +164,7 @@ def time_training(model: StoredModel, bench: Bench) -> None:
     def textbook_step() -> None:
         optimizer.zero_grad()
         with autocast(bench.device, dtype):
-            loss = textbook.summed_loss(decoder, grids, topics.to(bench.device), captions, 0.1)
+            loss = textbook.summed_loss(decoder, grids, Topics(topics.words.to(bench.device)), captions, 0.1)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(decoder.parameters(), 1)
         optimizer.step()

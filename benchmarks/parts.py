@@ -40,12 +40,12 @@ def time_parts(name: str, photos: list[Path]) -> None:
         return [decode_image(jpeg, options) for jpeg in jpegs]
 
     pixels = as_batch(decode(), options)
-    grids = predictor.encode(pixels)
+    features = predictor.encode(pixels)
     parts = {
         "decoding and resizing": decode,
         "backbone": lambda: predictor.encode(pixels),
         "backbone in float32": lambda: in_float32.encode(pixels),
-        "topics, search and confidence": lambda: predictor.compute(grids, pixels, ()),
+        "topics, search and confidence": lambda: predictor.compute(features, pixels, ()),
     }
     timers = {
         f"{name}, {label}": functools.partial(milliseconds_each, part, len(jpegs)) for label, part in parts.items()

@@ -41,9 +41,7 @@ def step_rate(workdir: str, loop: str, precision: str, steps: int) -> float:
     model, dtype, batches = CaptioningModel(task.description), getattr(torch, precision), []
     for images in np.random.default_rng(0).choice(task.training, (steps, SETTINGS.batch_size), replace=False):
         texts = [[encode_caption(t, model.vocabulary, SETTINGS.max_words) for t in task.captions[i]] for i in images]
-        batches.append(
-            (torch.tensor(task.store.select(images).read()).float(), torch.tensor(task.topics[images]), texts)
-        )
+        batches.append((torch.tensor(task.store.select(images).read()).float()(task, images, model), texts))
 
     decoder, smoothing = model.decoder.eval(), SETTINGS.label_smoothing
     ours, theirs = (

@@ -3,63 +3,67 @@
 import sys
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from ray_caption.artifacts.backbone_files import BackboneFiles
 from ray_caption.artifacts.model_folder import StoredModel
 from ray_caption.batch.devices import GPU_BATCH, DeviceConfig
+from ray_caption.captioners.cuda import Replayed, one_ahead
 from ray_caption.captioners.encoding.grid_encoder import GridEncoder, grid_encoder
-from ray_caption.captioners.encoding.overlap import one_ahead
 from ray_caption.config.settings import DecodingSettings, TopicSettings
 from ray_caption.errors import RayCaptionError
-from ray_caption.models.captioning_model import CaptioningModel, topic_ids
+from ray_caption.models.backbone import Features
+from ray_caption.models.captioning_model import CaptioningModel, Decoded, decode, topic_ids
 from ray_caption.models.confidence import Confidence
-from ray_caption.models.decoders.interface import replay
+from ray_caption.models.decoders.interface import Topics, replay
 from ray_caption.models.devices import float_type
-from ray_caption.models.search.beam_search import Hypotheses, beam_search
-from ray_caption.models.search.ensemble import Ensemble
-from ray_caption.models.search.sampling import sample
 from ray_caption.models.topic_extractor import best_topics
 from ray_caption.progress import log
 from ray_caption.storage.tables import ErrorKind, list_column
-from ray_caption.text.names import NameSpeller
-from ray_caption.text.tokens import sentence_case
 from ray_caption.text.vocabulary import UNKNOWN
 
 if TYPE_CHECKING:
     from ray_caption.datasets.topic_files import GivenTopics
 
 _STORED_TOPICS = TopicSettings().keep
+_MAX_REPLAYED_WORDS = 40
 
 
 def word_lists(words: Sequence[str], indices: Tensor) -> pa.Array:
     return list_column(pa.array(words, pa.string()).take(indices.flatten().cpu().numpy()), indices.shape[1])
 
 
-def _overflows(grids: Sequence[Tensor]) -> dict[str, pa.Array]:
+def _finite(grids: Sequence[Tensor]) -> Tensor:
+    return torch.stack([each.isfinite().flatten(1).all(dim=1) for each in grids]).all(dim=0)
+
+
+def _overflows(finite: Tensor) -> dict[str, pa.Array]:
     """The error columns, for images with a grid that is not finite."""
-    finite = torch.stack([each.isfinite().flatten(1).all(dim=1) for each in grids]).all(dim=0).tolist()
     error = "The backbone overflowed on it. Run again with --precision float32 and --retry-failed."
     return {
-        name: pa.array([None if is_fine else text for is_fine in finite], pa.string())
+        name: pa.array([None if is_fine else text for is_fine in finite.tolist()], pa.string())
         for name, text in {"error": error, "error_kind": ErrorKind.NOT_FINITE.value}.items()
     }
 
 
-def _unit_means(grids: Tensor) -> pa.Array:
-    vectors = torch.nn.functional.normalize(grids.float().mean(dim=1), dim=1)
-    return list_column(pa.array(vectors.flatten().cpu().numpy()), vectors.shape[1])
+def _float_lists(values: Tensor) -> pa.Array:
+    return list_column(pa.array(values.flatten().cpu().numpy()), values.shape[1])
 
 
-Grids = dict[str, Tensor]
-"""A batch's grids, by the id of the backbone."""
+def _row_bytes(values: Tensor) -> pa.Array:
+    return pa.array(map(np.ndarray.tobytes, values.cpu().numpy()), pa.binary())
+
+
+ByBackbone = dict[str, Features]
+"""A batch's features, by the id of the backbone."""
 
 
 class _TorchPredictor(ABC):
@@ -71,11 +75,13 @@ class _TorchPredictor(ABC):
         self._backbone_stream = torch.cuda.Stream(self._device) if on_gpu else None
         self._encoders: dict[str, GridEncoder] = {}
 
-    def encode(self, pixels: NDArray[np.uint8]) -> Grids:
+    def encode(self, pixels: NDArray[np.uint8]) -> ByBackbone:
         return {key: encode(pixels) for key, encode in self._encoders.items()}
 
     @abstractmethod
-    def compute(self, by_backbone: Grids, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]: ...
+    def compute(
+        self, by_backbone: ByBackbone, pixels: NDArray[np.uint8], uris: Sequence[str]
+    ) -> dict[str, pa.Array]: ...
 
     @torch.inference_mode()
     def __call__(self, pixels: NDArray[np.uint8], uris: Sequence[str] = ()) -> dict[str, pa.Array]:
@@ -112,17 +118,19 @@ class FeaturePredictor(_TorchPredictor):
         self._encoders[backbone.spec.id] = grid_encoder(backbone, device_config, calibration)
         self._model = CaptioningModel.from_stored(model).to(device_config.device) if model else None
 
-    def compute(self, by_backbone: Grids, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]:
-        (grids,) = by_backbone.values()
+    def compute(self, by_backbone: ByBackbone, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]:
+        (features,) = by_backbone.values()
+        grids = features.grids()
         columns = {
-            "grid": pa.array(map(np.ndarray.tobytes, grids.cpu().numpy()), pa.binary()),
-            "shape": pa.repeat(pa.scalar(grids.shape[1:], pa.list_(pa.int32())), len(grids)),
+            "grid": _row_bytes(features.cells),
+            "shape": pa.repeat(pa.scalar(features.cells.shape[1:], pa.list_(pa.int32())), len(grids)),
+            "pooled": _row_bytes(features.pooled),
         }
         if self._model and self._model.extractor:
             scores, topics = best_topics(self._model.extractor(grids.float()), _STORED_TOPICS)
             columns["topics"] = word_lists(self._model.topic_words, topics)
-            columns["topic_scores"] = list_column(pa.array(scores.flatten().cpu().numpy()), scores.shape[1])
-        return columns | _overflows([grids])
+            columns["topic_scores"] = _float_lists(scores)
+        return columns | _overflows(_finite([grids]))
 
 
 class Trace(NamedTuple):
@@ -144,14 +152,21 @@ class _Member(NamedTuple):
     confidence: Confidence | None
 
 
-class _Decoded(NamedTuple):
-    found: Hypotheses
-    grids: list[Tensor]
-    """This and the rest have an entry for each member."""
-    evidence: list[Tensor | None]
-    """The topic extractor's, from which both the topics and the confidence come."""
-    topics: list[Tensor]
-    encoded: tuple[Any, ...]
+class _Inputs(NamedTuple):
+    by_backbone: ByBackbone
+    given_topics: list[Tensor] | None
+    """Word ids for each member, in place of its extractor's."""
+
+
+class _Results(NamedTuple):
+    """All that the device computes from a batch's features."""
+
+    decoded: Decoded
+    topics: list[Topics]
+    """Each member's."""
+    confidence: Tensor | None
+    embedding: Tensor | None
+    finite: Tensor
 
 
 class CaptionPredictor(_TorchPredictor):
@@ -179,73 +194,71 @@ class CaptionPredictor(_TorchPredictor):
             for source in [own] if given else [frozen, own]:
                 if source.spec.id not in self._encoders:
                     self._encoders[source.spec.id] = grid_encoder(source, device_config, stored.calibration)
-        self._ensemble = Ensemble([member.model.decoder for member in self._members])
-        self._spell_names = NameSpeller(models[0].description.names)
+        self._models = [member.model for member in self._members]
+        # A graph takes every step up to `max_words`, and sampling looks at its words after each.
+        replays = self._device.type == "cuda" and not decoding.sample and decoding.max_words <= _MAX_REPLAYED_WORDS
+        self._replayed = Replayed(self._results, self._device) if replays else None
 
-    def compute(self, by_backbone: Grids, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]:
-        decoded = self._decode(by_backbone, pixels, uris)
-        found, topics = decoded.found, decoded.topics
-        tokens = self._members[0].model.vocabulary.tokens
-        texts = [list(map(self._text, beams)) for beams in found.tokens.tolist()]
-        seen = [[tokens[i] for i in dict.fromkeys(ids) if i != UNKNOWN] for ids in torch.cat(topics, dim=1).tolist()]
+    def compute(self, by_backbone: ByBackbone, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]:
+        inputs = _Inputs(by_backbone, self._given_topics(uris))
+        results = self._replayed(inputs) if self._replayed else self._results(inputs, pixels)
+        texts, tokens = self._models[0].texts(results.decoded, self._decoding), self._models[0].vocabulary.tokens
+        all_topics = torch.cat([topics.words for topics in results.topics], dim=1).tolist()
+        seen = [[tokens[word] for word in dict.fromkeys(ids) if word != UNKNOWN] for ids in all_topics]
+        confidence = [None] * len(texts) if results.confidence is None else results.confidence.cpu().numpy()
         return {
             "caption": pa.array([best for best, *_ in texts], pa.string()),
-            "score": pa.array(found.mean_log_probability()[:, 0].cpu().numpy()),
+            "score": pa.array(results.decoded.found.mean_log_probability()[:, 0].cpu().numpy()),
             "topics": pa.array(seen, pa.list_(pa.string())),
             "alternatives": pa.array([list(filter(None, others)) for _, *others in texts], pa.list_(pa.string())),
-            "confidence": self._confidence(decoded),
-            **({"embedding": _unit_means(decoded.grids[0])} if self._embeddings else {}),
-            **_overflows(decoded.grids),
+            "confidence": pa.array(confidence, pa.float32()),
+            **({} if results.embedding is None else {"embedding": _float_lists(results.embedding)}),
+            **_overflows(results.finite),
         }
-
-    def _confidence(self, decoded: _Decoded) -> pa.Array:
-        """An ensemble's is the mean over those of its members that have an estimate."""
-        estimates = []
-        for member, grids, evidence in zip(self._members, decoded.grids, decoded.evidence, strict=True):
-            if member.confidence:
-                is_frozen = member.grids_from == member.topics_from
-                seen = member.model.words_seen(evidence if is_frozen else None, len(grids))
-                estimates.append(member.confidence(grids, decoded.found, seen))
-        if not estimates:
-            return pa.nulls(len(decoded.found.tokens), pa.float32())
-        return pa.array(torch.stack(estimates).mean(dim=0).cpu().numpy())
 
     @torch.inference_mode()
     def trace(self, pixels: NDArray[np.uint8], uri: str) -> Trace:
         """Of one image. In an ensemble, the weights are the first model's."""
-        found, _, _, topics, encoded = self._decode(self.encode(pixels), pixels, [uri])
-        best, tokens = found.tokens[:, 0], self._members[0].model.vocabulary.tokens
-        weights = {kind: values[0].numpy() for kind, values in replay(self._ensemble, encoded, best).items()}
-        words = [tokens[word] for word in best[0].tolist() if word > UNKNOWN]
-        return Trace(self._text(best[0].tolist()), words, [tokens[topic] for topic in topics[0][0].tolist()], weights)
+        results, model = self._results(_Inputs(self.encode(pixels), self._given_topics([uri])), pixels), self._models[0]
+        best, tokens = results.decoded.found.tokens[:, 0], model.vocabulary.tokens
+        weights = replay(model.decoder, results.decoded.encoded[0], best)
+        return Trace(
+            caption=model.texts(results.decoded, self._decoding)[0][0],
+            words=[tokens[word] for word in best[0].tolist() if word > UNKNOWN],
+            topics=[tokens[topic] for topic in results.topics[0].words[0].tolist()],
+            weights={kind: values[0].numpy() for kind, values in weights.items()},
+        )
 
-    def _decode(self, by_backbone: Grids, pixels: NDArray[np.uint8], uris: Sequence[str]) -> _Decoded:
-        by_backbone = {key: grids.to(self._dtype) for key, grids in by_backbone.items()}
+    def _given_topics(self, uris: Sequence[str]) -> list[Tensor] | None:
+        if self._given is None:
+            return None
+        ranked = list(map(self._given.of, uris))
+        ids = ([topic_ids(m.vocabulary, own, m.description.settings.topics) for own in ranked] for m in self._models)
+        return [torch.tensor(own, device=self._device) for own in ids]
+
+    def _results(self, inputs: _Inputs, pixels: Iterable[NDArray[np.uint8]] = ()) -> _Results:
+        """Unless it samples, nothing here waits for the device. So a GPU can record it as a graph."""
+        by_backbone = {key: features.grids().to(self._dtype) for key, features in inputs.by_backbone.items()}
         grids = [by_backbone[member.grids_from] for member in self._members]
         evidence = [member.model.topic_evidence(by_backbone.get(member.topics_from)) for member in self._members]
-        topics = [
-            self._topics(member.model, own, len(pixels), uris)
-            for member, own in zip(self._members, evidence, strict=True)
-        ]
-        encoded = tuple(
-            member.model.decoder.encode(*inputs) for member, *inputs in zip(self._members, grids, topics, strict=True)
-        )
-        rules = self._members[0].model.rules
-        if self._decoding.sample:
-            seeds = [zlib.crc32(image.tobytes()) for image in pixels]
-            found = sample(self._ensemble, encoded, rules, self._decoding, seeds)
-        else:
-            found = beam_search(self._ensemble, encoded, rules, self._decoding)
-        return _Decoded(found, grids, evidence, topics, encoded)
+        topics = []
+        for place, model in enumerate(self._models):
+            if not model.description.settings.sees_topics:
+                words = torch.full((len(grids[0]), 1), UNKNOWN, device=self._device)
+            else:
+                words = inputs.given_topics[place] if inputs.given_topics else model.best_topic_ids(evidence[place])
+            topics.append(Topics(words))
+        seeds = [zlib.crc32(image.tobytes()) for image in pixels] if self._decoding.sample else []
+        decoded = decode(self._models, grids, topics, self._decoding, seeds)
+        embedding = F.normalize(grids[0].float().mean(dim=1), dim=1) if self._embeddings else None
+        return _Results(decoded, topics, self._confidence(decoded, grids, evidence), embedding, _finite(grids))
 
-    def _text(self, tokens: Sequence[int]) -> str:
-        text = self._spell_names(self._members[0].model.vocabulary.text(tokens))
-        return sentence_case(text) if self._decoding.sentence_case else text
-
-    def _topics(self, model: CaptioningModel, evidence: Tensor | None, images: int, uris: Sequence[str]) -> Tensor:
-        if not model.description.settings.sees_topics:
-            return torch.full((images, 1), UNKNOWN, device=self._device)
-        if self._given is None:
-            return model.best_topic_ids(evidence)
-        vocabulary, count = model.vocabulary, model.description.settings.topics
-        return torch.tensor([topic_ids(vocabulary, self._given.of(uri), count) for uri in uris], device=self._device)
+    def _confidence(self, decoded: Decoded, grids: list[Tensor], evidence: list[Tensor | None]) -> Tensor | None:
+        """An ensemble's is the mean over those of its members that have an estimate."""
+        estimates = []
+        for member, own_grids, own_evidence in zip(self._members, grids, evidence, strict=True):
+            if member.confidence:
+                is_frozen = member.grids_from == member.topics_from
+                seen = member.model.words_seen(own_evidence if is_frozen else None, len(own_grids))
+                estimates.append(member.confidence(own_grids, decoded.found, seen))
+        return torch.stack(estimates).mean(dim=0) if estimates else None

@@ -1,7 +1,7 @@
 """The frozen network of Eq. 1: a CNN, as in the paper, or a vision transformer."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -13,8 +13,24 @@ from ray_caption.errors import InputError
 from ray_caption.models.transformers_weights import timm_weights
 
 
+class Features(NamedTuple):
+    """What a backbone sees in a batch of images."""
+
+    cells: Tensor
+    """(B, k, channels): a vector for each place in the image."""
+    pooled: Tensor
+    """(B, width): a transformer's vector for the whole image. A CNN has none, and the width is then 0."""
+
+    def grids(self) -> Tensor:
+        """What decoders and topic extractors read: each cell, followed by the pooled vector."""
+        return torch.cat([self.cells, self.pooled[:, None].expand(-1, self.cells.shape[1], -1)], dim=2)
+
+    def half(self) -> "Features":
+        return Features(self.cells.half(), self.pooled.half())
+
+
 class Backbone(nn.Module):
-    """A timm network that takes raw pixels and returns a grid."""
+    """A timm network that takes raw pixels and returns their features."""
 
     mean: Tensor
     std: Tensor
@@ -38,8 +54,8 @@ class Backbone(nn.Module):
                 "Lower extract.grid, or raise extract.size."
             )
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        """uint8 (B, H, W, 3) to grids (B, k, channels). A transformer's summary of the photo joins every cell."""
+    def forward(self, pixels: Tensor) -> Features:
+        """The pixels are uint8, (B, H, W, 3)."""
         # The permuted view is channels-last as it stands: nothing is copied.
         images = (pixels.permute(0, 3, 1, 2).type_as(self.mean) - self.mean) / self.std
         maps = found = self.network.forward_features(images)
@@ -50,15 +66,15 @@ class Backbone(nn.Module):
         if self._pooled_side < self._side:
             maps = F.adaptive_avg_pool2d(maps, self._pooled_side)
         cells = maps.flatten(2).transpose(1, 2)
-        summary = self._summary(found)
-        return cells if summary is None else torch.cat([cells, summary.expand(-1, self._pooled_side**2, -1)], dim=2)
+        pooled = self._pooled(found)
+        return Features(cells, cells[:, 0, :0] if pooled is None else pooled)
 
-    def _summary(self, tokens: Tensor) -> Tensor | None:
+    def _pooled(self, tokens: Tensor) -> Tensor | None:
         """The class token, or else what attention pooling makes of the tokens, as in SigLIP."""
         if self._leading_tokens:
-            return tokens[:, :1]
+            return tokens[:, 0]
         pool = getattr(self.network, "attn_pool", None) if self._leading_tokens == 0 else None
-        return None if pool is None else pool(tokens)[:, None]
+        return None if pool is None else pool(tokens)
 
 
 def _load_network(source: BackboneFiles) -> Any:

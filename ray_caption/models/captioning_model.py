@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -12,11 +12,15 @@ from ray_caption.artifacts.model_folder import TUNED, ModelDescription, StoredMo
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.errors import InputError
 from ray_caption.models.decoders.attfcn import SemanticAttention
-from ray_caption.models.decoders.interface import Decoder
+from ray_caption.models.decoders.interface import Decoder, Topics
 from ray_caption.models.decoders.simnet import SimNet
 from ray_caption.models.search.beam_search import Hypotheses, beam_search
+from ray_caption.models.search.ensemble import Ensemble
+from ray_caption.models.search.sampling import sample
 from ray_caption.models.search.word_rules import WordRules
 from ray_caption.models.topic_extractor import best_topics, build_extractor
+from ray_caption.text.names import NameSpeller
+from ray_caption.text.tokens import sentence_case
 from ray_caption.text.vocabulary import UNKNOWN, Vocabulary
 
 DECODERS: dict[str, Callable[..., Decoder[Any]]] = {"simnet": SimNet, "attfcn": SemanticAttention}
@@ -42,6 +46,7 @@ class CaptioningModel(nn.Module):
         self.extractor = build_extractor(description.extractor, description.channels, len(self.topic_words))
         self.register_buffer("topic_ids", torch.tensor(self.vocabulary.ids(self.topic_words)), persistent=False)
         self.rules = WordRules(self.vocabulary, description.nouns)
+        self._spell_names = NameSpeller(description.names)
 
     @classmethod
     def from_stored(cls, stored: StoredModel) -> "CaptioningModel":
@@ -77,7 +82,43 @@ class CaptioningModel(nn.Module):
             seen[:, self.topic_ids] = -torch.expm1(-evidence.float())
         return seen
 
-    def caption(self, grids: Tensor, decoding: DecodingSettings, topics: Tensor | None = None) -> Hypotheses:
-        if topics is None:
-            topics = self.best_topic_ids(self.topic_evidence(grids))
-        return beam_search(self.decoder, self.decoder.encode(grids, topics), self.rules, decoding)
+    def caption(self, grids: Tensor, decoding: DecodingSettings, topics: Topics | None = None) -> "Decoded":
+        """By default, with the topics that its own extractor sees."""
+        topics = topics or Topics(self.best_topic_ids(self.topic_evidence(grids)))
+        return decode([self], [grids], [topics], decoding)
+
+    def texts(self, decoded: "Decoded", decoding: DecodingSettings) -> list[list[str]]:
+        """Each image's captions, best first."""
+
+        def text(tokens: list[int]) -> str:
+            caption = self._spell_names(self.vocabulary.text(tokens))
+            return sentence_case(caption) if decoding.sentence_case else caption
+
+        return [list(map(text, captions)) for captions in decoded.found.tokens.tolist()]
+
+
+class Decoded(NamedTuple):
+    """The captions of a batch, as word ids, and what they were written from."""
+
+    found: Hypotheses
+    encoded: tuple[Any, ...]
+    """Each decoder's own."""
+
+
+def decode(
+    models: Sequence[CaptioningModel],
+    grids: Sequence[Tensor],
+    topics: Sequence[Topics],
+    decoding: DecodingSettings,
+    seeds: Sequence[int] = (),
+) -> Decoded:
+    """The one way from grids to words, for `caption`, validation, `analyse` and `explain` alike.
+
+    Several models decode together, each from its own grids and topics. Sampling needs a seed for each image.
+    """
+    inputs = zip(models, grids, topics, strict=True)
+    encoded = tuple(model.decoder.encode(own_grids, own_topics) for model, own_grids, own_topics in inputs)
+    decoder, rules = Ensemble([model.decoder for model in models]), models[0].rules
+    if decoding.sample:
+        return Decoded(sample(decoder, encoded, rules, decoding, seeds), encoded)
+    return Decoded(beam_search(decoder, encoded, rules, decoding), encoded)

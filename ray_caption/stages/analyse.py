@@ -14,7 +14,7 @@ from ray_caption.errors import InputError
 from ray_caption.metrics.gates import GateStatistics
 from ray_caption.metrics.scores import cider_by_image, interval, topic_quality
 from ray_caption.models.captioning_model import CaptioningModel, topic_ids
-from ray_caption.models.search.beam_search import beam_search
+from ray_caption.models.decoders.interface import Topics
 from ray_caption.notebook import ShownAsTable
 from ray_caption.storage import files
 from ray_caption.training.data.examples import load_examples
@@ -76,10 +76,9 @@ def analyse(workdir: files.PathLike, *, name: str = "default", split: str = "val
     gates = GateStatistics(model)
     for batch, grids in GridReader(stored, examples.store, list(examples.versions), device).batches(images):
         topics = torch.tensor([topic_ids(model.vocabulary, seen[image], count) for image in batch])
-        encoded = model.decoder.encode(grids, topics.to(device))
-        tokens = beam_search(model.decoder, encoded, model.rules, DecodingSettings()).tokens[:, 0]
-        captions += map(model.vocabulary.text, tokens.tolist())
-        gates.add(encoded, tokens)
+        decoded = model.caption(grids, DecodingSettings(), Topics(topics.to(device)))
+        captions += (best for best, *_ in model.texts(decoded, DecodingSettings()))
+        gates.add(decoded.encoded[0], decoded.found.tokens[:, 0])
 
     references = [examples.images[image].captions for image in images]
     scores = cider_by_image(captions, references)

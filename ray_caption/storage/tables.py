@@ -18,7 +18,7 @@ from ray_caption.storage.documents import check_version
 from ray_caption.storage.filesystem import FileTooLargeError
 
 _VERSION_KEY = b"ray_caption.format_version"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _PART_NAME = re.compile(r"part-\d{6}-\d{8}T\d{6}Z-\d{6}\.parquet")
 _SEAL = re.compile(rb"bytes=(\d{12}) crc32=([0-9a-f]{8})")
 _BLANK_SEAL = b"bytes=000000000000 crc32=00000000"
@@ -60,7 +60,14 @@ _OUTCOME = _texts("error", "error_kind", "source_version")
 
 CORPUS = pa.schema([*_texts("image_id", "uri", "split"), ("captions", _WORDS)])
 FEATURES = pa.schema(
-    [*_texts("uri"), ("grid", pa.binary()), ("shape", pa.list_(pa.int32())), *_OUTCOME, *_texts("run_id")]
+    [
+        *_texts("uri"),
+        ("grid", pa.binary()),
+        ("shape", pa.list_(pa.int32())),
+        ("pooled", pa.binary()),
+        *_OUTCOME,
+        *_texts("run_id"),
+    ]
 )
 TOPICS = pa.schema(
     [*_texts("uri"), ("topics", _WORDS), ("topic_scores", pa.list_(pa.float32())), *_OUTCOME, *_texts("run_id")]

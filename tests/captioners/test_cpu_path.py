@@ -37,7 +37,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def plain(source, pixels=PIXELS):
-    return torch_encoder(source, torch.device("cpu"), torch.float32)(pixels)
+    return torch_encoder(source, torch.device("cpu"), torch.float32)(pixels).grids()
 
 
 def cosines(first, second):
@@ -50,7 +50,7 @@ def fail(*arguments):
 
 @pytest.mark.parametrize("images", [1, 48])
 def test_float32_equals_pytorch(source, images, caplog):
-    fast = grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS[:images])
+    fast = grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS[:images]).grids()
     torch.testing.assert_close(fast, plain(source)[:images], atol=2e-3, rtol=2e-3)
     assert not caplog.records
 
@@ -60,19 +60,22 @@ def test_int8_stays_near_on_images_it_was_not_calibrated_on(source, largest_weig
     largest_weight = min(largest_weight, openvino_backbone._largest_weight())
     monkeypatch.setattr(openvino_backbone, "_largest_weight", lambda: largest_weight)
     calibration = calibrate(Backbone(source), torch.tensor(PIXELS[:36]))
-    rounded, exact = grid_encoder(source, DeviceConfig("cpu", "int8"), calibration)(PIXELS[36:]), plain(source)[36:]
+    rounded, exact = (
+        grid_encoder(source, DeviceConfig("cpu", "int8"), calibration)(PIXELS[36:]).grids(),
+        plain(source)[36:],
+    )
     assert cosines(rounded, exact).min() > 0.99
     assert (rounded - exact).abs().max() > 0.02, "this is float32"
 
 
 def test_the_compiled_form_is_reused_and_a_damaged_one_rebuilt(source, cache, monkeypatch, caplog):
-    first = grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS)
+    first = grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS).grids()
     (cached,) = cache.iterdir()
     for damaged in (b"", cached.read_bytes()[:5000]):
         cached.write_bytes(damaged)
-        assert grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS).equal(first)
+        assert grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS).grids().equal(first)
     monkeypatch.setattr(openvino_backbone, "_convert", fail)
-    assert grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS).equal(first)
+    assert grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS).grids().equal(first)
     assert not caplog.records
 
 
@@ -87,19 +90,19 @@ def test_actors_that_start_together_convert_once(source, cache, monkeypatch, cap
     convert, calls = openvino_backbone._convert, []
     monkeypatch.setattr(openvino_backbone, "_convert", lambda *given: calls.append(given) or convert(*given))
     with ThreadPoolExecutor(3) as pool:
-        grids = list(pool.map(lambda _: grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS), range(3)))
+        grids = list(pool.map(lambda _: grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS).grids(), range(3)))
     assert len(calls) == 1 and grids[0].equal(grids[2]) and not caplog.records
 
 
 def test_a_cache_that_cannot_be_written_costs_nothing_else(source, cache, caplog):
     cache.write_text("a file")
-    assert cosines(grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS), plain(source)).min() > 0.9999
+    assert cosines(grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS).grids(), plain(source)).min() > 0.9999
     assert not caplog.records
 
 
 def test_a_failed_fast_path_falls_back_with_a_warning(source, cache, monkeypatch, caplog):
     monkeypatch.setattr(openvino_backbone, "_convert", fail)
-    assert grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS).equal(plain(source))
+    assert grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS).grids().equal(plain(source))
     assert caplog.messages == ["OpenVINO failed, so the backbone runs in plain PyTorch, in float32: no such operator"]
 
 
@@ -139,7 +142,7 @@ def test_the_bundled_models_in_int8(name, backbone_of, tmp_path, caplog):
     real_backbone = backbone_of(name)
     photos = [str(SAMPLES / name) for name in ("chelsea.png", "motorcycle_left.png", "astronaut.png")]
     pixels, _ = load_pixels(photos, real_backbone.spec.preprocessing)
-    rounded = grid_encoder(real_backbone, DeviceConfig("cpu", "int8"), load_model(name).calibration)(pixels)
+    rounded = grid_encoder(real_backbone, DeviceConfig("cpu", "int8"), load_model(name).calibration)(pixels).grids()
     assert 0.95 < cosines(rounded, plain(real_backbone, pixels)).mean() < 0.9999
     local.caption(photos, tmp_path / "out", model=name)
     rows = pd.read_parquet(tmp_path / "out").set_index("uri")

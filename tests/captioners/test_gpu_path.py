@@ -1,7 +1,6 @@
 """The GPU path, as far as it can be tested without one. `tests/gpu` has the rest."""
 
 import contextlib
-import functools
 import os
 import subprocess
 import sys
@@ -18,11 +17,12 @@ from ray_caption import RayCaptionError
 from ray_caption.artifacts.backbone_files import fetch_backbone
 from ray_caption.artifacts.model_folder import load_model
 from ray_caption.batch.devices import DeviceConfig
-from ray_caption.captioners.encoding.overlap import one_ahead
+from ray_caption.captioners.cuda import one_ahead
 from ray_caption.captioners.predictors import CaptionPredictor
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.models.backbone import Backbone
 from ray_caption.models.captioning_model import CaptioningModel
+from ray_caption.models.decoders.interface import Topics
 from ray_caption.training.loop.batches import make_batch, summed_loss
 from tests.support.scenes import draw_scene, write_photos
 
@@ -47,8 +47,8 @@ def test_captioning_stays_on_the_device_and_in_half_precision(model, tiny_backbo
     model.to("meta", torch.float16)
     pixels = torch.empty(3, 32, 32, 3, dtype=torch.uint8, device="meta")
     with OnlyMeta():
-        grids = backbone(pixels)
-        found = model.caption(grids, DecodingSettings(max_words=5))
+        grids = backbone(pixels).grids()
+        found = model.caption(grids, DecodingSettings(max_words=5)).found
     assert (grids.dtype, found.log_probability.dtype) == (torch.float16, torch.float32)
     assert found.tokens.shape == (3, 1, 6)
 
@@ -56,7 +56,7 @@ def test_captioning_stays_on_the_device_and_in_half_precision(model, tiny_backbo
 def test_training_stays_on_the_device(model):
     decoder = model.decoder.to("meta").train()
     batch = make_batch(
-        torch.empty(2, 4, 32, device="meta"), torch.full((2, 2), 4), [[[1, 5, 6, 2], [1, 5, 2]], [[1, 7, 2]]]
+        torch.empty(2, 4, 32, device="meta"), Topics(torch.full((2, 2), 4)), [[[1, 5, 6, 2], [1, 5, 2]], [[1, 7, 2]]]
     )
     with OnlyMeta():
         summed_loss(decoder, batch, 0.1).backward()
@@ -89,12 +89,12 @@ def test_the_batch_halves_until_it_fits(tiny_model, tiny_backbone, caplog):
         columns(pixels)
 
 
-def test_the_next_batch_is_launched_before_a_result_is_used(monkeypatch):
+def test_the_next_batch_is_launched_before_a_result_is_used_and_its_own_card_waits(monkeypatch):
     order = []
+    cards = {"cuda:1": SimpleNamespace(wait_event=lambda event: order.append(f"wait for {event}"))}
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: contextlib.nullcontext())
-    stream = SimpleNamespace(
-        record_event=lambda: SimpleNamespace(wait=functools.partial(order.append, f"wait for {order[-1]}"))
-    )
+    monkeypatch.setattr(torch.cuda, "current_stream", cards.__getitem__)
+    stream = SimpleNamespace(record_event=lambda: order[-1], device="cuda:1")
     for result in one_ahead(lambda batch: order.append(batch) or batch.upper(), "abc", stream):
         order.append(result)
     assert order == ["a", "b", "wait for a", "A", "c", "wait for b", "B", "wait for c", "C"]

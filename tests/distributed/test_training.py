@@ -10,6 +10,7 @@ from ray_caption.distributed.cluster import resources
 from ray_caption.distributed.cluster.sizing import size_training
 from ray_caption.distributed.train.driver_callbacks import driver_callbacks
 from ray_caption.distributed.train.training import run_workers
+from ray_caption.models.decoders.interface import Topics
 from ray_caption.models.decoders.simnet import SimNet
 from ray_caption.training.loop import collectives
 from ray_caption.training.loop.batches import make_batch
@@ -24,7 +25,7 @@ def test_two_workers_share_a_precision_and_produce_the_gradient_of_one(ray_clust
         grids, topics = torch.randn(5, 4, 8), torch.randint(4, 12, (5, 2))
         # The shares hold very different numbers of words, so a mean of means would not pass.
         captions = [[[1, *torch.randint(4, 12, (1 + 3 * n,)).tolist(), 2]] * (1 + n % 2) for n in range(5)]
-        batch = make_batch(grids[images], topics[images], [captions[image] for image in images])
+        batch = make_batch(grids[images], Topics(topics[images]), [captions[image] for image in images])
         TrainStep(model, torch.optim.Adam(model.parameters()), TrainSettings(clip_norm=1e9), torch.float32)(batch)
         return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
 

@@ -13,6 +13,7 @@ from ray_caption.captioners.predictors import CaptionPredictor
 from ray_caption.config.settings import DecodingSettings, ModelSettings, TrainSettings
 from ray_caption.models.captioning_model import CaptioningModel
 from ray_caption.models.compat import cpu_has_bfloat16
+from ray_caption.models.decoders.interface import Topics
 from ray_caption.models.decoders.simnet import SimNet
 from ray_caption.training.loop.batches import make_batch
 from ray_caption.training.loop.networks import Networks
@@ -41,8 +42,8 @@ def on_gpu(*values):
 )
 def test_half_precision_grids_are_near_float32(tiny_backbone, device, precision, compiled, caplog):
     source = fetch_backbone(str(tiny_backbone))
-    grids = grid_encoder(source, DeviceConfig(device, precision, compile=compiled))(PIXELS)
-    exact = torch_encoder(source, torch.device("cpu"), torch.float32)(PIXELS)
+    grids = grid_encoder(source, DeviceConfig(device, precision, compile=compiled))(PIXELS).grids()
+    exact = torch_encoder(source, torch.device("cpu"), torch.float32)(PIXELS).grids()
     assert grids.device.type == device
     assert torch.cosine_similarity(grids.cpu().flatten(1).float(), exact.flatten(1).float()).min() > 0.995
     assert not grids.cpu().equal(exact) and "failed" not in caplog.text
@@ -65,7 +66,7 @@ def test_mixed_precision_learns_as_float32_does(device, dtype):
         torch.manual_seed(0)
         decoder = SimNet(ModelSettings(**SIZES).architecture(), 8, 12).to(device)
         captions = [[[1, *torch.randint(4, 12, (2 + n % 5,)).tolist(), 2]] * 3 for n in range(21)]
-        batch = make_batch(torch.randn(21, 4, 8).to(device), torch.randint(4, 12, (21, 2)), captions)
+        batch = make_batch(torch.randn(21, 4, 8).to(device), Topics(torch.randint(4, 12, (21, 2))), captions)
         learn = TrainStep(decoder, torch.optim.Adam(decoder.parameters(), 0.01), TrainSettings(), dtype)
         return [float(torch.div(*learn(batch))) for _ in range(30)]
 
@@ -94,3 +95,15 @@ def test_validation_in_mixed_precision_scores_as_float32_does(trained_work, trai
         for each in (dtype, torch.float32)
     )
     assert types == {dtype, torch.float32} and mixed == pytest.approx(exact, rel=0.05)
+
+
+@pytest.mark.parametrize("device", [on_gpu()])
+def test_a_replayed_search_equals_a_plain_one_at_any_batch_size(tiny_backbone, trained_model, device):
+    parts = [fetch_backbone(str(tiny_backbone))], [load_model(str(trained_model))], DecodingSettings(alternatives=1)
+    replayed, plain = (CaptionPredictor(DeviceConfig(device, "float32"), *parts) for _ in range(2))
+    assert replayed._replayed
+    plain._replayed = None
+    for pixels in (PIXELS, PIXELS[:1], PIXELS[7:], PIXELS[3:6], PIXELS[5:9]):
+        ours, theirs = replayed(pixels), plain(pixels)
+        assert (ours["caption"], ours["alternatives"]) == (theirs["caption"], theirs["alternatives"])
+        assert ours["confidence"].to_pylist() == pytest.approx(theirs["confidence"].to_pylist(), abs=1e-3)

@@ -54,7 +54,7 @@ def test_logits_and_penalty_equal_the_papers_equations(variant):
     model, grids, topics = make(variant)
     penalty = 0
     for (image, place), ours in teacher_forced(model, grids, topics).items():
-        logits, own = paper(model, grids[image], topics[image], CAPTIONS[image][place][:-1])
+        logits, own = paper(model, grids[image], topics.words[image], CAPTIONS[image][place][:-1])
         torch.testing.assert_close(ours, logits)
         penalty += own
     ours = model(*make_batch(grids, topics, CAPTIONS)[:4]).penalty

@@ -50,11 +50,11 @@ SWIN = {"img_size": 64, "embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "
 )
 def test_each_kind_of_timm_model_gives_a_grid(tmp_path, architecture, arguments, size, grid, shape):
     source = fetch_backbone(write_timm(tmp_path, architecture, 64, "img_size" in arguments, **arguments), size, grid)
-    assert Backbone(source)(pixels(size or 64)).shape == (2, *shape)
+    assert Backbone(source)(pixels(size or 64)).grids().shape == (2, *shape)
 
 
 def test_pooling_averages_neighbours(tiny_backbone):
-    whole, pooled = (Backbone(fetch_backbone(str(tiny_backbone), grid=grid))(pixels(32)) for grid in (None, 2))
+    whole, pooled = (Backbone(fetch_backbone(str(tiny_backbone), grid=grid))(pixels(32)).cells for grid in (None, 2))
     torch.testing.assert_close(pooled[:, 1], whole[:, [2, 3, 6, 7]].mean(dim=1))
 
 
@@ -74,8 +74,8 @@ def test_a_transformers_folder_gives_what_that_library_does(tmp_path, kind, size
     options = {"interpolate_pos_encoding": True} if kind == "ViT" else {}
     tokens = theirs(pixels(size).permute(0, 3, 1, 2) / 127.5 - 1, **options).last_hidden_state
     ours = Backbone(fetch_backbone(str(tmp_path), size))(pixels(size))
-    torch.testing.assert_close(ours[:, :, :32], tokens[:, 1:], atol=1e-3, rtol=1e-3)
-    torch.testing.assert_close(ours[:, 3, 32:], tokens[:, 0], atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(ours.cells, tokens[:, 1:], atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(ours.pooled, tokens[:, 0], atol=1e-3, rtol=1e-3)
 
 
 def test_siglip_gives_the_tokens_and_the_summary_that_its_library_does(tmp_path):
@@ -91,15 +91,19 @@ def test_siglip_gives_the_tokens_and_the_summary_that_its_library_does(tmp_path)
     expected = theirs.vision_model(pixels(32).permute(0, 3, 1, 2) / 127.5 - 1)
     ours = Backbone(source := fetch_backbone(str(tmp_path)))(pixels(32))
     assert len(source.weights) < (tmp_path / "model.safetensors").stat().st_size / 2
-    torch.testing.assert_close(ours[:, :, :32], expected.last_hidden_state, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(ours[:, 3, 32:], expected.pooler_output, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(ours.cells, expected.last_hidden_state, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(ours.pooled, expected.pooler_output, atol=1e-4, rtol=1e-4)
 
 
 def test_a_transformer_runs_in_int8(tmp_path, caplog):
     source = fetch_backbone(write_timm(tmp_path, "vit_tiny_patch16_224", 64, True, **VIT), grid=2)
     backbone, photos = Backbone(source), pixels(64, 40)
     rounded = grid_encoder(source, DeviceConfig("cpu", "int8"), calibrate(backbone, photos[:36]))(photos[36:].numpy())
-    assert 0.99 < torch.cosine_similarity(rounded.flatten(1).float(), backbone(photos[36:]).flatten(1)).min() < 1 - 1e-6
+    assert (
+        0.99
+        < torch.cosine_similarity(rounded.grids().flatten(1).float(), backbone(photos[36:]).grids().flatten(1)).min()
+        < 1 - 1e-6
+    )
     assert not caplog.records
 
 
@@ -122,11 +126,11 @@ def test_a_transformers_int8_layers_compute_the_same_as_convolutions(tmp_path):
     source = fetch_backbone(write_timm(tmp_path, "vit_tiny_patch16_224", 64, True, **arguments))
     calibration, images = calibrate(Backbone(source), pixels(64, 24)), pixels(64)
     quantised = quantise(Backbone(source), calibration, SAFE_WEIGHT)
-    expected = quantised(images)
+    expected = quantised(images).grids()
     linear_layers_as_convolutions(quantised)
     assert not any(isinstance(layer, torch.nn.Linear) for layer in quantised.modules())
-    torch.testing.assert_close(quantised(images), expected, atol=0.02, rtol=0)
-    compiled = compile_backbone(source, "int8", 1, calibration)(images.numpy())
+    torch.testing.assert_close(quantised(images).grids(), expected, atol=0.02, rtol=0)
+    compiled = compile_backbone(source, "int8", 1, calibration)(images.numpy()).grids()
     assert torch.cosine_similarity(compiled.float().flatten(1), expected.flatten(1)).min() > 0.999
 
 

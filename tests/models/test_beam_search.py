@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ray_caption.config.settings import DecodingSettings, ModelSettings
-from ray_caption.models.decoders.interface import Step
+from ray_caption.models.decoders.interface import Step, Topics
 from ray_caption.models.decoders.simnet import SimNet
 from ray_caption.models.search.beam_search import beam_search
 from ray_caption.models.search.word_rules import WordRules
@@ -30,7 +30,7 @@ def stutters(words):
 
 
 def log_probability(model, grid, topics, tokens):
-    encoded = model.encode(grid[None], topics[None])
+    encoded = model.encode(grid[None], Topics(topics[None]))
     state, total = model.start(encoded, 1), 0.0
     for word, following in itertools.pairwise([START, *tokens]):
         step = model.step(encoded, state, torch.tensor([word]))
@@ -48,7 +48,7 @@ def test_a_wide_beam_equals_exhaustive_search(seed):
         for words in itertools.product(vocabulary.words, repeat=length)
         if words[-1] != "a" and not stutters(words)
     ]
-    found = beam_search(model, model.encode(grids, topics), WordRules(vocabulary), decoding(108, 4, 5))
+    found = beam_search(model, model.encode(grids, Topics(topics)), WordRules(vocabulary), decoding(108, 4, 5))
     for image in range(3):
         best = sorted(((log_probability(model, grids[image], topics[image], t), t) for t in allowed), reverse=True)[:5]
         assert [[t for t in row if t != PAD] for row in found.tokens[image].tolist()] == [t for _, t in best]
@@ -60,7 +60,7 @@ def test_an_image_gets_the_same_caption_in_any_batch():
     model, grids, topics = random_simnet(vocabulary, 24, seed=5)
 
     def search(images):
-        encoded = model.encode(grids[images], topics[images])
+        encoded = model.encode(grids[images], Topics(topics[images]))
         return beam_search(model, encoded, WordRules(vocabulary), decoding(3, 8, 2)).tokens.tolist()
 
     alone = [search([image])[0] for image in range(24)]
@@ -192,7 +192,9 @@ def test_a_length_penalty_finds_the_best_by_its_own_measure(penalty):
     model, grids, topics = random_simnet(vocabulary, 4, seed=1)
     allowed = [[*ids, END] for length in (1, 2, 3) for ids in itertools.product([4, 5], repeat=length)]
     options = decoding(40, 4, 1, length_penalty=penalty, no_repeats=False)
-    found = beam_search(model, model.encode(grids, topics), WordRules(vocabulary), options).tokens[:, 0].tolist()
+    found = (
+        beam_search(model, model.encode(grids, Topics(topics)), WordRules(vocabulary), options).tokens[:, 0].tolist()
+    )
     for image, tokens in enumerate(found):
         best = max(allowed, key=lambda t: log_probability(model, grids[image], topics[image], t) / len(t) ** penalty)
         assert [token for token in tokens if token != PAD] == best

@@ -8,9 +8,10 @@ from ray_caption.text.vocabulary import END, START
 from tests.support.decoders import CAPTIONS, VARIANTS, WORDS, make, teacher_forced
 
 
+@pytest.mark.parametrize("name_size", [0, 4])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_stepping_equals_teacher_forcing(variant):
-    model, grids, topics = make(variant)
+def test_stepping_equals_teacher_forcing(variant, name_size):
+    model, grids, topics = make(variant, name_size)
     encoded = model.encode(grids, topics)
     state, steps = model.start(encoded, 3), []
     for time in range(6):
@@ -22,10 +23,11 @@ def test_stepping_equals_teacher_forcing(variant):
         torch.testing.assert_close(torch.stack(steps)[: len(logits), image, place], logits.log_softmax(dim=1))
 
 
+@pytest.mark.parametrize("name_size", [0, 4])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_every_weight_gets_a_gradient(variant):
+def test_every_weight_gets_a_gradient(variant, name_size):
     # Data-parallel workers would wait for ever on one that does not.
-    model, grids, topics = make(variant)
+    model, grids, topics = make(variant, name_size)
     torch.cat(list(teacher_forced(model, grids, topics).values())).square().sum().backward()
     assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
 

@@ -68,7 +68,9 @@ def test_logits_equal_the_papers_equations(variant):
     logits = teacher_forced(model, grids, topics)
     assert len(logits) == 6
     for (image, place), ours in logits.items():
-        torch.testing.assert_close(ours, paper_logits(model, grids[image], topics[image], CAPTIONS[image][place][:-1]))
+        torch.testing.assert_close(
+            ours, paper_logits(model, grids[image], topics.words[image], CAPTIONS[image][place][:-1])
+        )
 
 
 def test_the_rows_of_table_3_have_their_parts_and_no_others():

@@ -16,8 +16,8 @@ def test_an_embedding_is_the_unit_mean_of_the_grid_that_extract_stores(caption, 
     ray_caption.prepare(write_dataset(tmp_path / "data", 6, 2), tmp_path / "work", min_count=1)
     local.extract(tmp_path / "work", backbone=tiny_backbone)
     (tmp_path / "data/photos/bad.jpg").touch()
-    passes, decode = [], CaptionPredictor._decode
-    monkeypatch.setattr(CaptionPredictor, "_decode", lambda *arguments: passes.append(1) or decode(*arguments))
+    passes, decode = [], CaptionPredictor._results
+    monkeypatch.setattr(CaptionPredictor, "_results", lambda *arguments: passes.append(1) or decode(*arguments))
     caption(tmp_path / "data/photos", tmp_path / "out", embeddings=True)
     vectors = pd.read_parquet(tmp_path / "out").set_index("uri").embedding
     assert (vectors.count(), len(vectors), len(passes)) == (8, 9, 1)

@@ -33,10 +33,10 @@ def test_stored_grids_and_topics_are_those_that_caption_sees(work, caption, tiny
     features, captioned = read(work, "features"), pd.read_parquet(tmp_path / "out").set_index("uri").sort_index()
     grids = np.stack([np.frombuffer(row.grid, np.float16).reshape(row.shape) for row in features.itertuples()])
     assert grids.shape == (12, 16, CHANNELS)
-    found = CaptioningModel.from_stored(load_model(str(tiny_model))).caption(
+    decoded = CaptioningModel.from_stored(load_model(str(tiny_model))).caption(
         torch.tensor(grids).float(), DecodingSettings()
     )
-    assert found.mean_log_probability()[:, 0].tolist() == pytest.approx(captioned.score.tolist(), abs=1e-5)
+    assert decoded.found.mean_log_probability()[:, 0].tolist() == pytest.approx(captioned.score.tolist(), abs=1e-5)
     assert [list(best[:2]) for best in read(work, "topics").topics] == list(map(list, captioned.topics))
 
 
@@ -82,7 +82,7 @@ def test_int8_grids_are_those_that_caption_sees_and_keep_their_calibration(work,
     source = fetch_backbone(str(tiny_backbone))
     pixels, _ = load_pixels(list(rounded.index), source.spec.preprocessing)
     grids = {kind: grid_encoder(source, DeviceConfig("cpu", kind), calibration)(pixels) for kind in ("int8", "float32")}
-    assert b"".join(rounded.grid) == grids["int8"].numpy().tobytes() != grids["float32"].numpy().tobytes()
+    assert b"".join(rounded.grid) == grids["int8"].cells.numpy().tobytes() != grids["float32"].cells.numpy().tobytes()
 
     prepare(write_dataset(tmp_path / "more", 30, 0), work, min_count=1)
     assert extract(work, precision="int8").succeeded == 30

@@ -229,9 +229,9 @@ def test_a_grid_that_is_not_finite_is_an_error_row(caption, photos, out, tiny_ba
 
     def overflowing(*arguments):
         def encode(pixels):
-            grids = real(pixels).clone()
-            grids[1, 0, 0] = torch.inf
-            return grids
+            features = real(pixels)
+            features.cells[1, 0, 0] = torch.inf
+            return features
 
         real = build(*arguments)
         return encode

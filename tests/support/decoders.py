@@ -5,6 +5,7 @@ from torch.nn.utils.rnn import unpack_sequence
 
 from ray_caption.config.settings import ModelSettings
 from ray_caption.models.captioning_model import DECODERS
+from ray_caption.models.decoders.interface import Topics
 from ray_caption.text.vocabulary import END, START
 from ray_caption.training.loop.batches import make_batch
 from tests.support.ablation_rows import ROWS
@@ -36,15 +37,20 @@ SEMANTIC = {
 VARIANTS = SIMNETS | SEMANTIC
 
 
-def make(variant="simnet"):
+def make(variant="simnet", name_size=0):
     torch.manual_seed(0)
     sizes = {"visual_attention_size": 4, "topic_attention_size": 3, "topics": 2}
     paper = {"input_attention": True, "shared_scorer": True, "gate_temperature": 1}
     settings = ModelSettings(grid_size=G, embedding_size=E, hidden_size=D, **sizes, **paper | VARIANTS[variant])
-    model = DECODERS[settings.decoder](settings.architecture(), CHANNELS, WORDS)
+    model = DECODERS[settings.decoder](settings.architecture(), CHANNELS, WORDS, name_size)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.7)
-    return model.double().eval(), torch.randn(3, 4, CHANNELS).double(), torch.tensor([[4, 9], [12, 5], [7, 8]])
+    name = torch.randn(3, name_size).double() if name_size else None
+    return (
+        model.double().eval(),
+        torch.randn(3, 4, CHANNELS).double(),
+        Topics(torch.tensor([[4, 9], [12, 5], [7, 8]]), name),
+    )
 
 
 def linear(layer, x):

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from ray_caption.models.decoders.attention import Attention
+from ray_caption.models.decoders.interface import Topics
 from ray_caption.models.decoders.layers import lstm_update
 from ray_caption.models.decoders.simnet import SimNet
 from ray_caption.text.vocabulary import PAD
@@ -18,12 +19,14 @@ def attend(attention: Attention, hidden: Tensor, keys: Tensor, values: Tensor) -
 
 
 def summed_loss(
-    model: SimNet, grids: Tensor, topics: Tensor, captions: list[list[list[int]]], smoothing: float
+    model: SimNet, grids: Tensor, topics: Topics, captions: list[list[list[int]]], smoothing: float
 ) -> Tensor:
     images = [image for image, texts in enumerate(captions) for _ in texts]
     words = pad_sequence([torch.tensor(text) for texts in captions for text in texts], padding_value=PAD)
     words = words.to(grids.device)
-    encoded = model.encode(grids[images], topics[images])  # The projection and the keys stay outside the loop.
+    encoded = model.encode(
+        grids[images], Topics(topics.words[images])
+    )  # The projection and the keys stay outside the loop.
     hidden, memory = model.start(encoded, 1)
     logits, log_odds = [], []
     for previous in words[:-1]:

@@ -39,8 +39,11 @@ def test_only_a_layer_that_int8_would_spoil_stays_in_float32(tmp_path, photos, b
     every_layer = safetensors.torch.load(calibrate(backbone, torch.tensor(UNSEEN)))
     in_float32 = set(every_layer) - set(safetensors.torch.load(calibration))
     assert in_float32 == {f"network.{block}.conv2" for block in blocks}
-    rounded = grid_encoder(source, DeviceConfig("cpu", "int8"), calibration)(UNSEEN)
-    assert torch.cosine_similarity(rounded.flatten(1).float(), backbone(torch.tensor(UNSEEN)).flatten(1)).min() > 0.97
+    rounded = grid_encoder(source, DeviceConfig("cpu", "int8"), calibration)(UNSEEN).grids()
+    assert (
+        torch.cosine_similarity(rounded.flatten(1).float(), backbone(torch.tensor(UNSEEN)).grids().flatten(1)).min()
+        > 0.97
+    )
     assert not caplog.records
 
 
@@ -52,6 +55,6 @@ def test_too_many_such_layers_are_refused(tmp_path, photos):
 
 def test_rounding_leaves_the_backbone_as_it_was(tiny_backbone):
     backbone, pixels = Backbone(fetch_backbone(str(tiny_backbone))), torch.tensor(UNSEEN)
-    before = backbone(pixels)
-    assert not quantise(backbone, calibrate(backbone, pixels), SAFE_WEIGHT)(pixels).equal(before)
-    assert backbone(pixels).equal(before)
+    before = backbone(pixels).grids()
+    assert not quantise(backbone, calibrate(backbone, pixels), SAFE_WEIGHT)(pixels).grids().equal(before)
+    assert backbone(pixels).grids().equal(before)

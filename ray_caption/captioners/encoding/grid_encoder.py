@@ -1,22 +1,21 @@
-"""Pixels to grids. `extract` and `caption` both come through here, so they see the same features."""
+"""Pixels to features. `extract` and `caption` both come through here, so they see the same ones."""
 
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ray_caption.artifacts.backbone_files import BackboneFiles
 from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.encoding.openvino_backbone import compile_backbone
 from ray_caption.errors import RayCaptionError
-from ray_caption.models.backbone import Backbone
+from ray_caption.models.backbone import Backbone, Features
 from ray_caption.models.devices import float_type, to_device, type_name
 from ray_caption.progress import log
 
-GridEncoder = Callable[[NDArray[np.uint8]], Tensor]
-"""From (B, H, W, 3) to float16 grids (B, k, channels) on the device, rounded as the stored ones are."""
+GridEncoder = Callable[[NDArray[np.uint8]], Features]
+"""From (B, H, W, 3) to float16 features on the device, rounded as the stored ones are."""
 
 
 def grid_encoder(source: BackboneFiles, device_config: DeviceConfig, calibration: bytes | None = None) -> GridEncoder:

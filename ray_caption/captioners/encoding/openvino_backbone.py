@@ -18,19 +18,19 @@ from torch import Tensor, nn
 from ray_caption.artifacts.backbone_files import BackboneFiles
 from ray_caption.batch.devices import is_transformer
 from ray_caption.captioners.encoding.int8 import FULL_WEIGHT, SAFE_WEIGHT, linear_layers_as_convolutions, quantise
-from ray_caption.models.backbone import Backbone
+from ray_caption.models.backbone import Backbone, Features
 from ray_caption.models.compat import cpu_has_bfloat16, cpu_has_vnni
 from ray_caption.progress import log
 from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
 
 _PIXELS_AT_ONCE, _MAX_IMAGES_AT_ONCE = 2 * 224 * 224, 32
-_GRAPH_VERSION = 3  # Raise it when `Backbone` or `quantise` computes something else.
+_GRAPH_VERSION = 4  # Raise it when `Backbone` or `quantise` computes something else.
 
 
 def compile_backbone(
     source: BackboneFiles, precision: str, threads: int, calibration: bytes | None
-) -> Callable[[NDArray[np.uint8]], Tensor]:
+) -> Callable[[NDArray[np.uint8]], Features]:
     openvino = import_openvino()
     core, calibration = openvino.Core(), calibration if precision == "int8" else None
     if precision == "bfloat16" and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
@@ -64,11 +64,16 @@ def compile_backbone(
                     files.write_bytes(str(cached.absolute()), compiled.export_model().getvalue())
     request, step = compiled.create_infer_request(), compiled.input().shape[0]
 
-    def encode(pixels: NDArray[np.uint8]) -> Tensor:
+    def run(pixels: NDArray[np.uint8]) -> Features:
         whole = pixels if len(pixels) == step else np.resize(pixels, (step, *pixels.shape[1:]))
-        return torch.from_numpy(request.infer([whole], share_outputs=True)[0][: len(pixels)]).half()
+        outputs = request.infer([whole], share_outputs=True).to_tuple()
+        return Features(*(torch.from_numpy(output[: len(pixels)]) for output in outputs)).half()
 
-    return lambda pixels: torch.cat([encode(pixels[at : at + step]) for at in range(0, len(pixels), step)])
+    def encode(pixels: NDArray[np.uint8]) -> Features:
+        parts = [run(pixels[start : start + step]) for start in range(0, len(pixels), step)]
+        return Features(*map(torch.cat, zip(*parts, strict=True)))
+
+    return encode
 
 
 @contextmanager

@@ -103,8 +103,8 @@ class NodeCheck:
         pixels = np.random.default_rng(0).integers(0, 256, (1, size, size, 3), np.uint8)
         if self.uris:
             pixels = np.concatenate([pixels, load_pixels(self.uris, self.backbone.spec.preprocessing, self.urls)[0]])
-        on_gpu = torch_encoder(self.backbone, torch.device("cuda"), torch.float16)(pixels).cpu()
-        on_cpu = torch_encoder(self.backbone, torch.device("cpu"), torch.float32)(pixels)
+        on_gpu = torch_encoder(self.backbone, torch.device("cuda"), torch.float16)(pixels).grids().cpu()
+        on_cpu = torch_encoder(self.backbone, torch.device("cpu"), torch.float32)(pixels).grids()
         cosine = float(torch.cosine_similarity(on_gpu.flatten(1).float(), on_cpu.flatten(1).float()).min())
         if not cosine >= _MIN_COSINE:
             raise RayCaptionError(

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ray_caption.config.decoders import SemanticAttentionSettings
 from ray_caption.models.decoders.attention import Rows
-from ray_caption.models.decoders.interface import Decoder, DecoderOutput, State, Step
+from ray_caption.models.decoders.interface import Decoder, DecoderOutput, State, Step, Topics
 from ray_caption.models.decoders.layers import Dropout, for_time_loop, lstm_update
 from ray_caption.models.devices import widen
 from ray_caption.text.vocabulary import START
@@ -30,15 +30,19 @@ class SemanticAttention(Decoder[Encoded]):
 
     word_weights = ("embed.weight", "output_bias")
 
-    def __init__(self, settings: SemanticAttentionSettings, channels: int, vocabulary_size: int) -> None:
+    def __init__(
+        self, settings: SemanticAttentionSettings, channels: int, vocabulary_size: int, name_size: int = 0
+    ) -> None:
         super().__init__()
         m, d, n = settings.grid_size, settings.embedding_size, settings.hidden_size
         self.settings, attends = settings, settings.fusion == "attention"
         self.project = nn.Linear(channels, m)
         self.embed = nn.Embedding(vocabulary_size, d)
         nn.init.normal_(self.embed.weight, std=_EMBEDDING_SCALE)
+        if name_size:
+            self.embed_name = nn.Linear(name_size, d)
         if settings.fusion == "concatenate" and settings.sees_topics:
-            self.join = nn.Linear(settings.topics * d, d)
+            self.join = nn.Linear((settings.topics + bool(name_size)) * d, d)
         if settings.input_attention:
             self.input_relevance = nn.Linear(d, d, bias=False) if attends else None
             self.input_importance = nn.Parameter(torch.ones(d))
@@ -54,9 +58,9 @@ class SemanticAttention(Decoder[Encoded]):
         self.dropout = Dropout(settings.dropout)
         self.output_dropout = Dropout(settings.dropout / 2)
 
-    def encode(self, grids: Tensor, topics: Tensor) -> Encoded:
+    def encode(self, grids: Tensor, topics: Topics) -> Encoded:
         """Embed the global feature (Eq. 1) and the attributes."""
-        attributes = self.embed(topics)
+        attributes = self.topic_vectors(topics)
         if self.settings.fusion == "max":
             attributes = attributes.amax(dim=1, keepdim=True)
         elif self.settings.fusion == "concatenate" and self.settings.sees_topics:
@@ -91,7 +95,7 @@ class SemanticAttention(Decoder[Encoded]):
         logits, output_weights = self.predict(encoded, rows, state[0])
         return Step(widen(logits).log_softmax(dim=1), state, input_weights | output_weights)
 
-    def forward(self, grids: Tensor, topics: Tensor, words: PackedSequence, rows: Rows) -> DecoderOutput:
+    def forward(self, grids: Tensor, topics: Topics, words: PackedSequence, rows: Rows) -> DecoderOutput:
         encoded, sizes = self.encode(grids, topics), words.batch_sizes.tolist()
         (hidden, memory), all_hidden, every = self.start(encoded, rows.width), [], rows.over_time(sizes)
         # Neither attention feeds on the recurrence, so only the LSTM is left in the loop.

@@ -21,6 +21,15 @@ Encoded = TypeVar("Encoded")
 _Read = TypeVar("_Read", contravariant=True)
 
 
+class Topics(NamedTuple):
+    """What a decoder is told that each image shows. It attends over one vector for each topic."""
+
+    words: Tensor
+    """(B, m): the ids of those that are words of its vocabulary. Their vectors are its own embeddings."""
+    name: Tensor | None = None
+    """(B, width): the vector of one more, which may be any name at all."""
+
+
 class Step(NamedTuple):
     """What a decoder returns for one word."""
 
@@ -50,7 +59,8 @@ class Searchable(Protocol[_Read]):
 class Decoder(nn.Module, ABC, Generic[Encoded]):
     """A network that writes captions, and can be trained. It is `Searchable`.
 
-    It is built from its settings (config/decoders.py), the width of a grid cell and the size of the vocabulary.
+    It is built from its settings (config/decoders.py), the width of a grid cell, the size of the vocabulary, and
+    the width of `Topics.name`, which is 0 if it is given none.
     """
 
     embed: nn.Embedding
@@ -58,8 +68,13 @@ class Decoder(nn.Module, ABC, Generic[Encoded]):
     word_weights: ClassVar[tuple[str, ...]]
     """The names of the weights that have a row for each word, and so grow with the vocabulary."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed_name: nn.Module | None = None
+        """Takes `Topics.name` to the width of the embeddings."""
+
     @abstractmethod
-    def encode(self, grids: Tensor, topics: Tensor) -> Encoded:
+    def encode(self, grids: Tensor, topics: Topics) -> Encoded:
         """All the work that is done once an image."""
 
     @abstractmethod
@@ -69,8 +84,15 @@ class Decoder(nn.Module, ABC, Generic[Encoded]):
     def step(self, encoded: Encoded, state: State, words: Tensor) -> Step: ...
 
     @abstractmethod
-    def forward(self, grids: Tensor, topics: Tensor, words: PackedSequence, rows: Rows) -> DecoderOutput:
+    def forward(self, grids: Tensor, topics: Topics, words: PackedSequence, rows: Rows) -> DecoderOutput:
         """Teacher-forced logits, one row for each of `words.data`. `rows` places the captions, longest first."""
+
+    def topic_vectors(self, topics: Topics) -> Tensor:
+        """(B, topics, e). A name comes first."""
+        words = self.embed(topics.words)
+        if self.embed_name is None:
+            return words
+        return torch.cat([self.embed_name(topics.name).type_as(words)[:, None], words], dim=1)
 
     def warm_up(self, epochs: float, settings: TrainSettings) -> None:
         """Called before each step of a run from scratch, with the epochs done so far."""

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ray_caption.config.decoders import SimNetSettings
 from ray_caption.config.settings import TrainSettings
 from ray_caption.models.decoders.attention import Attention, Rows, Scorer
-from ray_caption.models.decoders.interface import Decoder, DecoderOutput, State, Step
+from ray_caption.models.decoders.interface import Decoder, DecoderOutput, State, Step, Topics
 from ray_caption.models.decoders.layers import Dropout, Layer, for_time_loop, lstm_update
 from ray_caption.models.devices import widen
 
@@ -26,7 +26,8 @@ class Encoded(NamedTuple):
     cells: Tensor
     """V, (B, k, g)."""
     image_gates: Tensor | None
-    """Without input attention, the LSTM sees the mean cell at every step. This is its share of the gates, (B, 4d)."""
+    """(B, 4d): the share of the gates that stays the same at every step. It is that of the name, if there is one,
+    and without input attention that of the mean cell."""
     topics: Tensor
     """T, (B, m, e)."""
     input_keys: Tensor | None
@@ -49,7 +50,7 @@ class SimNet(Decoder[Encoded]):
     gate_freedom = 1.0
     """While training warms the gate up, this rises from 0, which holds the gate at 0.5."""
 
-    def __init__(self, settings: SimNetSettings, channels: int, vocabulary_size: int) -> None:
+    def __init__(self, settings: SimNetSettings, channels: int, vocabulary_size: int, name_size: int = 0) -> None:
         super().__init__()
         g, e, d = settings.grid_size, settings.embedding_size, settings.hidden_size
         wide, narrow = settings.visual_attention_size, settings.topic_attention_size
@@ -77,20 +78,26 @@ class SimNet(Decoder[Encoded]):
             self.context_key = nn.Linear(e, width)
             self.visual_key = nn.Linear(e, width)
         self.output = nn.Linear(e, vocabulary_size)
+        if name_size:
+            self.embed_name = nn.Linear(name_size, e)
+            self.name_gates = nn.Linear(e, 4 * d, bias=False)
         self.dropout = Dropout(settings.dropout)
         self.output_dropout = Dropout(settings.dropout / 2)
 
     def warm_up(self, epochs: float, settings: TrainSettings) -> None:
         self.gate_freedom = epochs / settings.gate_warm_up if epochs < settings.gate_warm_up else 1
 
-    def encode(self, grids: Tensor, topics: Tensor) -> Encoded:
-        """Project the grids (Eq. 1), embed the topics' word ids, and compute every attention's keys."""
+    def encode(self, grids: Tensor, topics: Topics) -> Encoded:
+        """Project the grids (Eq. 1), embed the topics, and compute every attention's keys."""
         cells = self.dropout(self.normalise(F.relu(self.project(grids))))
-        embedded = self.embed(topics)
+        embedded = self.topic_vectors(topics)
         attentions = [(self.input_attention, cells), (self.output_attention, cells), (self.topic_attention, embedded)]
         keys = (attention.key(values) if attention else None for attention, values in attentions)
         image_weight = self.recurrent_gates.weight[:, : self.settings.grid_size]
         image_gates = None if self.input_attention else F.linear(cells.mean(dim=1), image_weight)
+        if self.embed_name:  # The sentence must be built around the name, so the LSTM sees it from the first word.
+            name_gates = self.name_gates(self.dropout(embedded[:, 0]))
+            image_gates = name_gates if image_gates is None else image_gates + name_gates
         return Encoded(cells, image_gates, embedded, *keys)
 
     def input_gates(self, encoded: Encoded, rows: Rows, words: Tensor) -> Tensor:
@@ -157,7 +164,7 @@ class SimNet(Decoder[Encoded]):
         logits, output_weights, _ = self.predict(encoded, rows, state[0])
         return Step(widen(logits).log_softmax(dim=1), state, input_weights | output_weights)
 
-    def forward(self, grids: Tensor, topics: Tensor, words: PackedSequence, rows: Rows) -> DecoderOutput:
+    def forward(self, grids: Tensor, topics: Topics, words: PackedSequence, rows: Rows) -> DecoderOutput:
         encoded = self.encode(grids, topics)
         sizes = words.batch_sizes.tolist()
         all_rows = rows.over_time(sizes)

@@ -1,17 +1,19 @@
 """What training reads for each image: its stored grid or, for fine-tuning, its pixels."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ray_caption.artifacts.backbone_files import Preprocessing
 from ray_caption.errors import InputError, RayCaptionError
 from ray_caption.images.loading import load_pixels
-from ray_caption.storage.tables import PartTable, open_parquet
+from ray_caption.storage.tables import FEATURES, PartTable, conform, open_parquet
 
 Indices = NDArray[np.int64]
 
@@ -40,6 +42,7 @@ class GridStore:
     keys: NDArray[np.uint32]
     """A hash of each grid's `uri` and version. `extract` may move rows while a run reads them."""
     shape: tuple[int, int]
+    """The cells, and the width of each with the pooled vector."""
 
     def groups(self, indices: Indices) -> Indices:
         return np.unique(self.places[indices, :2], axis=0, return_inverse=True)[1].ravel()
@@ -52,26 +55,39 @@ class GridStore:
         return GridStore(self.parts, self.places[indices], self.keys[indices], self.shape)
 
     def read(self) -> NDArray[np.float16]:
-        """All of this store's grids, in its order. Each row group is read once."""
+        """All of this store's grids, in its order, as `Features.grids` gives them."""
         grids = np.empty((len(self.places), *self.shape), np.float16)
+        for index, (cells, pooled) in self._rows(["grid", "pooled"]):
+            cell_width = self.shape[1] - len(pooled)
+            grids[index, :, :cell_width], grids[index, :, cell_width:] = cells.reshape(-1, cell_width), pooled
+        return grids
+
+    def _rows(self, columns: list[str]) -> Iterator[tuple[int, list[NDArray[np.float16]]]]:
+        """Each image's place in the store, and its values. Each row group is read once."""
         parts, groups, rows = self.places.T
         for part in np.unique(parts):
-            path = self.parts[part]
+            path, in_part = self.parts[part], np.flatnonzero(parts == part)
             try:
                 with open_parquet(path) as parquet:
-                    for group in np.unique(groups[parts == part]):
+                    for group in np.unique(groups[in_part]):
                         if group >= parquet.num_row_groups:
                             raise _changed(path)
-                        table = parquet.read_row_group(group, ["uri", "source_version", "grid"], use_threads=False)
+                        table = _read_group(parquet, group, ["uri", "source_version", *columns])
                         keys = list(map(_key, table["uri"].to_pylist(), table["source_version"].to_pylist()))
-                        for index in np.flatnonzero((parts == part) & (groups == group)):
+                        for index in in_part[groups[in_part] == group]:
                             if rows[index] >= len(keys) or keys[rows[index]] != self.keys[index]:
                                 raise _changed(path)
-                            data = table["grid"][rows[index]].as_buffer()
-                            grids[index] = np.frombuffer(data, np.float16).reshape(self.shape)
+                            yield index, [_floats(table[name][rows[index]]) for name in columns]
             except (FileNotFoundError, FileExistsError):  # It is gone, or was replaced between two requests.
                 raise _changed(path) from None
-        return grids
+
+
+def _read_group(parquet: pq.ParquetFile, group: int, columns: list[str]) -> pa.Table:
+    return conform(parquet.read_row_group(group, columns, use_threads=False), pa.schema(map(FEATURES.field, columns)))
+
+
+def _floats(value: pa.Scalar) -> NDArray[np.float16]:
+    return np.frombuffer(value.as_buffer() or b"", np.float16)
 
 
 def _key(uri: str, version: str) -> int:
@@ -102,7 +118,9 @@ def locate_grids(table: PartTable, uris: Sequence[str]) -> Located:
             places = [(number, group, row) for group, size in enumerate(sizes) for row in range(size)]
             for place, row in zip(places, parquet.read(["uri", "shape", "source_version"]).to_pylist(), strict=True):
                 rows[row["uri"]] = (place, row["source_version"]) if row["shape"] else None
-                shape = (row["shape"][0], row["shape"][1]) if row["shape"] else shape
+                if row["shape"] and shape == (0, 0):
+                    pooled = _floats(_read_group(parquet, place[1], ["pooled"])["pooled"][place[2]])
+                    shape = (row["shape"][0], row["shape"][1] + len(pooled))
     found = {uri: row for uri in uris if (row := rows.get(uri))}
     locations = np.array([place for place, _ in found.values()], np.int32).reshape(-1, 3)
     keys = np.array([_key(uri, version) for uri, (_, version) in found.items()], np.uint32)

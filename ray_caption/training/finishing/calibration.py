@@ -89,7 +89,7 @@ def _most_sensitive(backbone: Backbone, ranges: Ranges, pixels: Tensor) -> Itera
 
 def _cosine_meter(backbone: Backbone, pixels: Tensor) -> Callable[[Ranges], float]:
     """A function that tells how near these photos' grids stay to float32, with the given layers in int8."""
-    exact = backbone(pixels).flatten(1)
+    exact = backbone(pixels).grids().flatten(1)
 
     def cosine(ranges: Ranges) -> float:
         try:
@@ -97,6 +97,6 @@ def _cosine_meter(backbone: Backbone, pixels: Tensor) -> Callable[[Ranges], floa
             rounded = quantise(backbone, safetensors.torch.save(ranges), SAFE_WEIGHT)(pixels)
         except Exception as error:  # Tracing an arbitrary network raises anything.
             raise ValueError(f"Its backbone cannot be traced: {error}") from None
-        return float(torch.cosine_similarity(exact, rounded.flatten(1)).mean())
+        return float(torch.cosine_similarity(exact, rounded.grids().flatten(1)).mean())
 
     return cosine

@@ -13,6 +13,7 @@ from ray_caption.text.tokens import tokenize
 from ray_caption.text.vocabulary import END
 from ray_caption.training.data.stores import Indices
 from ray_caption.training.data.task import TrainingTask
+from ray_caption.training.loop.objectives import topics_of
 from ray_caption.training.loop.validation import GridReader
 
 FITTING_CIDER = 0.5
@@ -71,11 +72,11 @@ def _validate(
     cider = CiderReward(list(map(tokenize, task.captions[image])) for image in training)
     signals, ciders = [], []
     for images, grids in reader.batches(task.validation):
-        found = model.caption(grids, DecodingSettings(), torch.tensor(task.topics[images]))
+        decoded = model.caption(grids, DecodingSettings(), topics_of(task, images, model))
         seen = model.words_seen(model.topic_evidence(None if reader.reads_photos else grids), len(grids))
-        signals.append(confidence.signals(grids, found, seen))
-        for image, tokens in zip(images, found.tokens[:, 0].tolist(), strict=True):
-            ciders += cider([tokenize(model.vocabulary.text(tokens))], list(map(tokenize, task.captions[image])))
+        signals.append(confidence.signals(grids, decoded.found, seen))
+        for image, (best, *_) in zip(images, model.texts(decoded, DecodingSettings()), strict=True):
+            ciders += cider([tokenize(best)], list(map(tokenize, task.captions[image])))
     return torch.cat(signals).nan_to_num(neginf=0), torch.tensor(ciders)
 
 

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
+from ray_caption.models.compat import map_tensors
 from ray_caption.models.decoders.attention import Rows
+from ray_caption.models.decoders.interface import Topics
 from ray_caption.models.devices import to_device
 from ray_caption.text.tokens import tokenize
 from ray_caption.text.vocabulary import END, START, Vocabulary
@@ -19,7 +21,7 @@ class Batch(NamedTuple):
 
     grids: Tensor
     """Pixels, when the backbone is fine-tuned."""
-    topics: Tensor
+    topics: Topics
     words: PackedSequence
     rows: Rows
     targets: Tensor
@@ -35,7 +37,7 @@ def encode_caption(caption: str, vocabulary: Vocabulary, max_words: int) -> list
 
 def make_batch(
     grids: Tensor,
-    topics: Tensor,
+    topics: Topics,
     captions_by_image: Sequence[Sequence[list[int]]],
     weights: Sequence[Sequence[float]] = (),
 ) -> Batch:
@@ -59,7 +61,7 @@ def make_batch(
         by_caption = torch.tensor([weights[slot // width][slot % width] for slot, _ in placed], dtype=torch.float32)
         by_word = send(torch.cat([by_caption[:size] for size in words.batch_sizes.tolist()]))
     words = words._replace(data=send(words.data))
-    return Batch(grids, send(topics), words, Rows(send(slots), width), send(targets), by_word)
+    return Batch(grids, map_tensors(send, topics), words, Rows(send(slots), width), send(targets), by_word)
 
 
 def summed_loss(decoder: nn.Module, batch: Batch, label_smoothing: float) -> Tensor:

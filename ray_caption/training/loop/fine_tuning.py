@@ -29,14 +29,14 @@ class WithBackbone(nn.Module):
         return self
 
     def forward(self, pixels: Tensor, *rest: Any) -> DecoderOutput:
-        return self.decoder(self.backbone(augment(pixels) if self.training else pixels), *rest)
+        return self.decoder(self.backbone(augment(pixels) if self.training else pixels).grids(), *rest)
 
 
 def tuned_parameters(backbone: Backbone, layers: Sequence[str]) -> list[nn.Parameter]:
     """Those under the named layers; with none named, all that the grids depend on."""
     network = backbone.network.requires_grad_()
     with torch.enable_grad():
-        backbone(torch.zeros(1, backbone.size, backbone.size, 3)).sum().backward()
+        backbone(torch.zeros(1, backbone.size, backbone.size, 3)).grids().sum().backward()
     # The classifier's head gets no gradient, and data-parallel workers would wait for one.
     named = {name: value for name, value in network.named_parameters() if value.grad is not None}
     network.requires_grad_(False).zero_grad()

@@ -25,7 +25,7 @@ class Networks:
     """Present when the task's store holds pixels."""
 
     def grids(self, inputs: Tensor) -> Tensor:
-        return self.backbone(inputs) if self.backbone else inputs
+        return self.backbone(inputs).grids() if self.backbone else inputs
 
     def to_stored(self, cider: float | None) -> StoredModel:
         scores = {} if cider is None else {"val_CIDEr": cider}

@@ -9,8 +9,8 @@ from torch import Tensor
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.metrics.reward import CiderReward
 from ray_caption.models.captioning_model import CaptioningModel
-from ray_caption.models.decoders.interface import Encoded, Searchable
-from ray_caption.models.devices import autocast
+from ray_caption.models.decoders.interface import Encoded, Searchable, Topics
+from ray_caption.models.devices import autocast, to_device
 from ray_caption.text.tokens import tokenize
 from ray_caption.text.vocabulary import END, SPECIAL_TOKENS, START
 from ray_caption.training.data.stores import Indices
@@ -21,18 +21,23 @@ Objective = Callable[[Indices, Tensor], Batch]
 """From some of the task's images and their grids to a batch."""
 
 
+def topics_of(task: TrainingTask, images: Indices, model: CaptioningModel) -> Topics:
+    """The stored topics of some of the task's images, on the model's device."""
+    return Topics(to_device(task.topics[images], model.topic_ids.device))
+
+
 class TeacherForcing:
     """Predict each word of the reference captions from the words before it."""
 
     def __init__(self, task: TrainingTask, model: CaptioningModel) -> None:
-        self._task = task
+        self._task, self._model = task, model
         max_words = task.run.train.max_words
         self._captions = [[encode_caption(text, model.vocabulary, max_words) for text in own] for own in task.captions]
 
     def __call__(self, images: Indices, grids: Tensor) -> Batch:
         captions = [self._captions[image] for image in images]
         weights = [[self._task.weights[image]] * len(self._captions[image]) for image in images]
-        return make_batch(grids, torch.tensor(self._task.topics[images]), captions, weights)
+        return make_batch(grids, topics_of(self._task, images, self._model), captions, weights)
 
 
 class SelfCritical:
@@ -46,7 +51,7 @@ class SelfCritical:
 
     def __call__(self, images: Indices, grids: Tensor) -> Batch:
         decoder, samples = self._model.decoder, self._task.run.train.self_critical_samples
-        topics = torch.tensor(self._task.topics[images], device=grids.device)
+        topics = topics_of(self._task, images, self._model)
         decoder.eval()  # Also for the step: the model that learns must be the one that drew.
         with torch.no_grad(), autocast(grids.device, self._dtype):
             captions = draw_captions(decoder, decoder.encode(grids, topics), samples)

@@ -15,6 +15,7 @@ from ray_caption.training.data.task import TrainingTask
 from ray_caption.training.data.windows import ordered_windows, read_in_process, stream_batches
 from ray_caption.training.loop import collectives
 from ray_caption.training.loop.networks import Networks
+from ray_caption.training.loop.objectives import topics_of
 
 VALIDATION_BATCH = 50
 
@@ -25,14 +26,12 @@ def validate(
 ) -> tuple[float | None, int]:
     """CIDEr over every worker's share of the validation images, and their number."""
     networks.trained.eval()
-    model = networks.model
+    model, decoding = networks.model, DecodingSettings()
     own_share: dict[int, str] = {}
     for images, inputs in batches:
-        topics = torch.tensor(task.topics[images], device=inputs.device)
         with autocast(inputs.device, dtype):
-            found = model.caption(networks.grids(inputs), DecodingSettings(), topics)
-        texts = map(model.vocabulary.text, found.tokens[:, 0].tolist())
-        own_share.update(zip(images.tolist(), texts, strict=True))
+            decoded = model.caption(networks.grids(inputs), decoding, topics_of(task, images, model))
+        own_share.update(zip(images.tolist(), (best for best, *_ in model.texts(decoded, decoding)), strict=True))
     written = {image: text for share in collectives.all_gather(own_share) for image, text in share.items()}
     if not written:
         return None, 0
@@ -49,10 +48,10 @@ class GridReader:
         tuned = model.tuned_backbone()
         self.reads_photos = tuned is not None
         self._store = PixelStore(uris, tuned.spec.preprocessing) if tuned else stored
-        self._encode = Backbone(tuned).to(device) if tuned else torch.nn.Identity()
+        self._backbone = Backbone(tuned).to(device) if tuned else None
         self._device = device
 
     def batches(self, images: Indices) -> Iterator[tuple[Indices, Tensor]]:
         windows = ordered_windows(images, VALIDATION_BATCH)
         for batch, inputs in stream_batches(self._store, windows, read_in_process, self._device):
-            yield batch, self._encode(inputs)
+            yield batch, self._backbone(inputs).grids() if self._backbone else inputs
