@@ -10,6 +10,7 @@ from typing import Any
 import safetensors.numpy
 from pydantic import BaseModel
 
+from ray_caption.artifacts import migrations
 from ray_caption.artifacts.backbone_files import BackboneFiles, BackboneSpec, fetch_pinned_backbone
 from ray_caption.artifacts.stored_settings import StoredDecoder
 from ray_caption.config.settings import TopicSource
@@ -56,6 +57,8 @@ class Ancestor(BaseModel):
 class ModelDescription(Document):
     """The content of `model.json`: all that is needed to build the networks, and where they came from."""
 
+    MIGRATIONS = migrations.MODEL
+
     settings: StoredDecoder
     backbone: BackboneSpec
     channels: int
@@ -100,8 +103,8 @@ class StoredModel:
         """A hash of what the model has learned, whatever its folder, scores or description's layout."""
         described = self.description
         weights = hashlib.sha256(self.weights).hexdigest()
-        names = [described.names] if described.names else []  # A model from before there were names keeps its id.
-        return fingerprint(weights, described.backbone.sha256, described.topic_words, described.vocabulary, *names)
+        optional = filter(None, [described.names])  # A part that a model may lack counts only when it has it.
+        return fingerprint(weights, described.backbone.sha256, described.topic_words, described.vocabulary, *optional)
 
     def part(self, prefix: str) -> bytes | None:
         """The weights whose names have this prefix, without it."""

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from ray_caption.config.settings import DEFAULT_MIN_CONFIDENCE, DecodingSettings
+from ray_caption.artifacts import migrations
+from ray_caption.artifacts.stored_settings import StoredDecoding
+from ray_caption.config.settings import DEFAULT_MIN_CONFIDENCE
 from ray_caption.progress import log
 from ray_caption.storage.documents import Document, fingerprint
 
@@ -52,10 +54,12 @@ class ModelChoice(BaseModel):
 class Recipe(ModelChoice, Document):
     """How an output's captions are made. A later run goes on in the same way, or is refused."""
 
+    MIGRATIONS = migrations.RECIPE
+
     topics: str | None = None
     """The table that topics are taken from, in place of the models' extractors."""
     upper_bound: bool = False
-    decoding: DecodingSettings
+    decoding: StoredDecoding
     stale_before: str = ""
     """Rows from runs before this one were made by an earlier recipe, and are due to be replaced."""
     min_confidence: float = DEFAULT_MIN_CONFIDENCE

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from ray_caption.artifacts import migrations
 from ray_caption.storage.documents import Document
 
 State = Literal["unfinished", "finished", "stopped", "failed"]
@@ -51,10 +52,14 @@ class Trial(Progress):
 class Search(Document):
     """The whole state of a search."""
 
+    MIGRATIONS = migrations.SEARCH
+
     data: str
     """A fingerprint of the captions, vocabulary, grids and topics."""
     fixed: dict[str, Any]
     """The settings that all trials share, with dotted keys."""
+    chosen: list[str] = []  # noqa: RUF012
+    """Those of them that someone gave. The search keeps the others, even if their defaults change."""
     space: Space
     seconds: float = 0
     finished: bool = False

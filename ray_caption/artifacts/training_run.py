@@ -1,11 +1,11 @@
 """The record of a training run, `run.json`. Free of torch, so that `status` is quick."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel
 
-from ray_caption.artifacts.stored_settings import StoredDecoder
-from ray_caption.config.settings import TrainSettings
+from ray_caption.artifacts import migrations
+from ray_caption.artifacts.stored_settings import StoredDecoder, StoredTraining
 from ray_caption.storage.documents import Document
 
 RUN_FILE, CHECKPOINT_FILE, MODEL_FOLDER = "run.json", "checkpoint.safetensors", "model"
@@ -48,21 +48,20 @@ class EpochProgress(BaseModel):
 class TrainingRun(Document):
     """A run's settings, and each epoch that it has finished."""
 
+    MIGRATIONS = migrations.RUN
+
     data: str
     """A fingerprint of the captions, vocabulary, grids and topics."""
     topic_set: str = ""
     phase: PhaseName = "frozen"
     model: StoredDecoder
-    train: TrainSettings
+    train: StoredTraining
+    chosen: list[str] = []  # noqa: RUF012
+    """The settings that someone gave, with dotted keys. The run keeps the others, even if their defaults change."""
     epochs: list[Epoch] = []  # noqa: RUF012 - pydantic copies defaults
     under_way: EpochProgress = EpochProgress()
     cider_at_start: float | None = None
     """With `train.start_from`, the score before the first step."""
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _released_runs_had_no_gate_penalty(cls, model: Any) -> Any:
-        return {"gate_penalty": 0} | model if isinstance(model, dict) else model
 
     def with_progress_of(self, other: "TrainingRun") -> Self:
         progress = {"epochs": [*other.epochs], "under_way": other.under_way, "cider_at_start": other.cider_at_start}

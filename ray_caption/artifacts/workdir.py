@@ -6,6 +6,7 @@ from typing import Literal
 
 import pyarrow as pa
 
+from ray_caption.artifacts import migrations
 from ray_caption.artifacts.backbone_files import BackboneSpec
 from ray_caption.artifacts.model_folder import Ancestor, ExtractorSpec, ModelDescription, StoredModel
 from ray_caption.config.job_plan import CORPUS_FILE
@@ -21,6 +22,8 @@ _CORPUS_GROUP_ROWS = 65_536
 class Words(Document):
     """The vocabulary of a corpus."""
 
+    MIGRATIONS = migrations.VOCABULARY
+
     min_count: int
     words: list[str]
     nouns: list[str] = []  # noqa: RUF012 - pydantic copies defaults
@@ -33,6 +36,8 @@ class Words(Document):
 class FeatureSet(Document):
     """Describes the stored grids of one backbone."""
 
+    MIGRATIONS = migrations.FEATURES
+
     backbone: BackboneSpec
     precision: Literal["float16", "bfloat16", "int8"] = "float16"
     """What the grids are good to. A CPU's float32 and a GPU's float16 both qualify."""
@@ -44,6 +49,8 @@ class FeatureSet(Document):
 
 class TopicSet(Document):
     """Describes the stored topics of one extractor."""
+
+    MIGRATIONS = migrations.TOPICS
 
     features: str
     extractor: ExtractorSpec = ExtractorSpec()

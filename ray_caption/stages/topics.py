@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ray_caption.artifacts.migrations import topic_settings_to_hash
 from ray_caption.artifacts.model_folder import ExtractorSpec, load_model_with_extractor
 from ray_caption.artifacts.workdir import TopicSet, WorkDir
 from ray_caption.config.parsing import lists_settings, parse
@@ -67,7 +68,8 @@ def run_topics(workdir: files.PathLike, settings: TopicSettings, executor: Execu
     words = model.description.topic_words if model else choose_words(examples, settings, own)
 
     # Files count by what they hold, not by where they lie.
-    recipe = settings.model_dump(exclude={"file", "model", "word_list"})
+    values = settings.model_dump(exclude={"file", "model", "word_list"})
+    recipe = topic_settings_to_hash(values, TopicSettings().model_dump())
     topics_id = fingerprint(features_id, examples.fingerprint(), recipe, words, own, model and model.id)
     table, description_path = folder.topics(topics_id), folder.description_path("topics", topics_id)
     with ray_scope(), lock.hold(table.folder) as confirm_lock:

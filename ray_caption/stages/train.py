@@ -19,7 +19,6 @@ from ray_caption.training.data.task import TrainingTask
 from ray_caption.training.finishing.finish import finish_model
 from ray_caption.training.loop.phases import PHASES, phase_folders
 from ray_caption.training.runs.pipeline import run_phases
-from ray_caption.training.runs.resume import keep_gate_penalty
 from ray_caption.training.runs.task_builder import make_task
 
 
@@ -62,8 +61,6 @@ def run_train(
     workdir: files.PathLike, settings: TrainSettings, architecture: ModelSettings, executor: Executor
 ) -> TrainingSummary:
     folder = WorkDir.open(workdir)
-    if not settings.overwrite:
-        architecture = keep_gate_penalty(architecture, phase_folders(folder.run_folder(settings.name)))
     task, examples = make_task(folder, architecture, settings)
     if files.stat(files.join(task.folder, SEARCH_FILE)):
         raise InputError(f"{task.folder} holds a search. Use another `name`.")

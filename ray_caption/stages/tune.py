@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ray_caption.artifacts.search import Trial
@@ -24,7 +24,7 @@ from ray_caption.tuning.search_folder import (
     JOB_FILE,
     check_trials,
     keep_model,
-    keep_search_gate_penalty,
+    kept_defaults,
     open_search,
     write_job_file,
 )
@@ -84,11 +84,13 @@ def tune(
     # The topics are pinned, as another command may make a newer set while the search runs.
     pinned = {"train.topic_set": job.train.topic_set or folder.require_latest("topics", job.train.start_from)}
     subset = {"train.max_images": job.tune.max_images} if job.tune.max_images else {}
-    trials = keep_search_gate_penalty(Trials(folder, job.tune, shared | pinned | subset, os.getcwd()))
+    asked = Trials(folder, job.tune, shared | pinned | subset, os.getcwd())
+    kept = kept_defaults(asked, space)
+    trials = replace(asked, fixed=kept | asked.fixed)
     task = check_trials(trials, space)
 
     with ray_scope(), lock.hold(trials.folder) as confirm_lock:
-        search = open_search(trials, space, task.run.data)
+        search = open_search(trials, space, task.run.data, list(asked.fixed))
         study = StudyController(search, job.tune, trials.folder, functools.partial(_on_result, trials), confirm_lock)
         try:
             if study.trials_left:
@@ -103,7 +105,7 @@ def tune(
         if best is None:
             cause = next((trial.error for trial in search.trials if trial.error), "Raise tune.hours.")
             raise RayCaptionError(f"No trial in {trials.folder} came to a score. {cause}")
-        write_job_file(trials, shared | pinned | best.values, best)
+        write_job_file(trials, kept | shared | pinned | best.values, best)
         upper_bound = keep_model(trials, best, RayExecutor().call)
     best_model, job_file = (files.join(trials.folder, name) for name in (MODEL_FOLDER, JOB_FILE))
     return SearchSummary(best_model, job_file, best.score or 0, upper_bound, trial_rows(search))

@@ -2,12 +2,17 @@
 
 import hashlib
 import json
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
 
 from ray_caption.errors import InputError
 from ray_caption.storage import files
+
+Content = dict[str, Any]
+Migration = Callable[[Content], object]
+"""Changes a document's parsed JSON, in place, from one version to the next."""
 
 
 def fingerprint(*parts: Any) -> str:
@@ -16,19 +21,34 @@ def fingerprint(*parts: Any) -> str:
 
 
 def check_version(path: str, stored: object, newest: int) -> None:
-    if not isinstance(stored, int):
+    if not isinstance(stored, int) or stored < 1:
         raise InputError(f"{path} has no format version, so ray-caption did not write it.")
     if stored > newest:
         raise InputError(f"{path} has format version {stored}; this ray-caption reads up to {newest}. Upgrade it.")
 
 
+def _migrate(content: Content, steps: Sequence[Migration]) -> None:
+    try:
+        for step in steps:
+            step(content)
+    except KeyError as error:
+        raise ValueError(f"it lacks {error}") from None
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"a field has the wrong type ({error})") from None
+
+
 class Document(BaseModel):
     """A JSON file with a fixed schema and a `format_version`."""
 
-    FORMAT_VERSION: ClassVar[int] = 1
+    MIGRATIONS: ClassVar[Sequence[Migration]] = ()
+    """Its list in artifacts/migrations.py. Each step is a version."""
+
+    @classmethod
+    def format_version(cls) -> int:
+        return 1 + len(cls.MIGRATIONS)
 
     def to_bytes(self) -> bytes:
-        content = {"format_version": self.FORMAT_VERSION, **self.model_dump(mode="json")}
+        content = {"format_version": self.format_version(), **self.model_dump(mode="json")}
         return json.dumps(content, indent=1).encode() + b"\n"
 
     def save(self, path: str) -> None:
@@ -39,7 +59,8 @@ class Document(BaseModel):
         try:
             content = json.loads(data)
             version = content.get("format_version") if isinstance(content, dict) else None
-            check_version(path, version, cls.FORMAT_VERSION)
+            check_version(path, version, cls.format_version())
+            _migrate(content, cls.MIGRATIONS[content["format_version"] - 1 :])
             return cls.model_validate(content)
         except ValidationError as error:
             problem = error.errors()[0]

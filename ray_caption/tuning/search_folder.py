@@ -50,16 +50,33 @@ def check_trials(trials: Trials, space: Space) -> TrainingTask:
     return task
 
 
-def keep_search_gate_penalty(trials: Trials) -> Trials:
-    """A search from before there was a gate penalty goes on without one, so that all its trials compare."""
-    key = "model.gate_penalty"
+def kept_defaults(trials: Trials, space: Space) -> dict[str, Any]:
+    """The defaults that the search began with, where today's differ. It keeps them, so that all its trials compare."""
     stored = None if trials.settings.overwrite else Search.find(files.join(trials.folder, SEARCH_FILE))
-    if stored and stored.trials and key not in stored.fixed and key not in stored.space:
-        return replace(trials, fixed={key: 0} | trials.fixed)
-    return trials
+    if stored is None or not stored.trials:
+        return {}
+    given = {*stored.chosen, *trials.fixed}
+    return {
+        key: stored.fixed[key]
+        for key, value in _shared_settings(trials, space).items()
+        if key not in given and stored.fixed.get(key, value) != value
+        if key.startswith("train.") or (key.startswith("model.") and not trials.fixed.get("train.start_from"))
+    }
 
 
-def open_search(trials: Trials, space: Space, data: str) -> Search:
+def _shared_settings(trials: Trials, space: Space) -> dict[str, Any]:
+    """All that the trials share, defaults included, with dotted keys."""
+    job = load_job(None, trials.fixed)
+    sections = {
+        "model": dict(job.model) | dict(job.model.architecture()),
+        "train": job.train.model_dump(mode="json", exclude=MAY_CHANGE_FREELY),
+        "tune": trials.settings.model_dump(include={"grace_epochs", "reduction"}),
+    }
+    shared = {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
+    return {key: value for key, value in shared.items() if key not in space}
+
+
+def open_search(trials: Trials, space: Space, data: str, chosen: list[str]) -> Search:
     folder, settings = trials.folder, trials.settings
     if files.stat(files.join(folder, RUN_FILE)):
         raise InputError(f"{folder} holds a run of `train`. Use another `name`.")
@@ -68,25 +85,18 @@ def open_search(trials: Trials, space: Space, data: str) -> Search:
         files.delete_folder(files.join(folder, "trials"))
         files.delete(files.join(folder, SEARCH_FILE))
     whole = load_job(None, trials.fixed)
-    values = {
-        "model": whole.model.model_copy(update=dict(whole.model.architecture())),
-        "train": whole.train,
-        "tune": settings,
-    }
-    fixed = {
-        f"{section}.{name}": value
-        for section, names in values.items()
-        for name, value in names.model_dump(mode="json", exclude=MAY_CHANGE_FREELY).items()
-        if section != "tune" or name in ("grace_epochs", "reduction")
-    }
-    wanted = Search(data=data, fixed={key: value for key, value in fixed.items() if key not in space}, space=space)
+    wanted = Search(data=data, fixed=_shared_settings(trials, space), chosen=chosen, space=space)
     stored = Search.find(files.join(folder, SEARCH_FILE))
     if stored is None or not stored.trials:
         return wanted
     if stored.space != space:
         raise InputError(f"{folder} holds a search of another space. {HOW_TO_RESTART}")
-    # The starting model is compared by what it holds, in `data`.
-    changed = differences(stored.fixed, {key: wanted.fixed[key] for key in wanted.fixed if key != "train.start_from"})
+    compared = dict(wanted.fixed)
+    compared.pop("train.start_from", None)  # The starting model is compared by what it holds, in `data`.
+    if whole.train.start_from:  # It brings its own model settings, so their defaults play no part.
+        given = {*stored.chosen, *chosen}
+        compared = {key: value for key, value in compared.items() if key in given or not key.startswith("model.")}
+    changed = differences(stored.fixed, compared)
     if changed:
         raise InputError(f"{folder} holds a search with {changed}. {HOW_TO_RESTART}")
     if stored.data != data and retired_starts(whole.train.start_from):

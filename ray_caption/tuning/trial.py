@@ -42,7 +42,7 @@ class Trials:
             if path and not (path in bundled_models() or files.is_remote(path) or path.startswith("~")):
                 settings[key] = files.join(self.home, path)
         job = load_job(None, settings)
-        return replace(make_task(self.workdir, job.model, job.train)[0], folder=self._phase_folders(number)[-1])
+        return make_task(self.workdir, job.model, job.train, self._phase_folders(number)[-1])[0]
 
     def run(self, trial: Trial, train: Execute, report: Callable[[Progress], None]) -> None:
         def train_by_rungs(task: TrainingTask) -> None:

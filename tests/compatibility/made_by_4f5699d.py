@@ -19,7 +19,6 @@ from ray_caption.inference import grids
 from ray_caption.learning.loop import Reporter, train_model
 from ray_caption.learning.topics import learn_topics
 from ray_caption.learning.windows import read_here
-from surface import json_keys, program_surface
 
 import ray_caption
 from ray_caption.stages import topics, train, tune
@@ -72,7 +71,6 @@ def with_tiny_models():
     results["caption"] = ray_caption.caption("data/photos", "captions", model="work/runs/whole/model", limit=20)
     ray_caption.caption("data/photos", "free", model="work/runs/whole/model", no_repeats=False, no_echoes=False)
     ray_caption.caption("list.csv", "listed", model="work/runs/whole/model", limit=2)
-    Path("surface.json").write_text(json.dumps(program_surface() + json_keys(results), indent=0))
 
 
 def with_the_bundled_models():

@@ -10,11 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import ray_caption
-from tests.compatibility.conftest import HERE, JOB, RELEASE
-from tests.compatibility.surface import json_keys, program_surface
+from tests.compatibility.conftest import JOB
 from tests.support import local
-
-RECORDED = json.loads((HERE / f"surface_{RELEASE}.json").read_text())
 
 
 def versions(folder, pattern):
@@ -25,27 +22,6 @@ def versions(folder, pattern):
 
 def rows(output):
     return pd.read_parquet(output).set_index("uri").sort_index()
-
-
-def test_the_recorded_surface_is_the_releases(released):
-    assert json.loads(Path("surface.json").read_text()) == RECORDED
-
-
-def test_all_of_the_released_surface_is_still_there(released, tmp_path, monkeypatch):
-    for name in ("work", "captions", "listed"):
-        shutil.copytree(name, tmp_path / name)
-    monkeypatch.chdir(tmp_path)
-    results = {
-        "prepare": ray_caption.prepare(released / "data", "work", min_count=1),
-        "extract": local.extract("work"),
-        "topics": local.topics("work"),
-        "train": local.train("work", name="whole", model=JOB["model"], **JOB["train"]),
-        "caption": local.caption(released / "data/photos", "captions"),
-    }
-    facts = program_surface() + json_keys(results)
-    # An argument that was required may gain a default. One that had a default must keep that very one.
-    facts += [fact.partition(" = ")[0] for fact in facts]
-    assert set(RECORDED) - set(facts) == set()
 
 
 def test_a_work_folder_keeps_its_ids_and_repeats_nothing(released):

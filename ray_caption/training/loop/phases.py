@@ -26,12 +26,18 @@ class Phase:
     rate_setting: ClassVar[str]
     other_settings: ClassVar[tuple[str, ...]] = ()
     """Those that no earlier phase reads."""
+    own_settings: ClassVar[tuple[str, ...]]
+    """The `train` settings that it reads, and some other phase does not."""
     trains_backbone: ClassVar[bool] = False
     has_reward: ClassVar[bool] = False
     """Its progress shows in a reward, and not in the loss."""
 
     def epochs(self, settings: TrainSettings) -> int:
         return getattr(settings, self.epochs_setting)
+
+    def unread_settings(self) -> set[str]:
+        """Those that only other phases read."""
+        return {name for phase in PHASES.values() for name in phase.own_settings} - set(self.own_settings)
 
     def objective(self, task: TrainingTask, model: CaptioningModel, dtype: torch.dtype) -> Objective:
         return TeacherForcing(task, model)
@@ -61,6 +67,7 @@ class Frozen(Phase):
     name = "frozen"
     title = "training"
     epochs_setting, rate_setting = "epochs", "learning_rate"
+    own_settings = (epochs_setting, rate_setting, "schedule", "half_life", "label_smoothing", "gate_warm_up")
 
     def architecture(self, whole: DecoderSettings, settings: TrainSettings) -> DecoderSettings:
         held_back = settings.fine_tune_epochs and not settings.visual_attention_first
@@ -74,6 +81,7 @@ class FineTuning(Phase):
     title = "fine-tuning"
     epochs_setting, rate_setting = "fine_tune_epochs", "fine_tune_rate"
     other_settings = ("fine_tune_layers",)
+    own_settings = (epochs_setting, rate_setting, "fine_tune_layers", "half_life", "label_smoothing")
     trains_backbone = True
 
     def _fixed_settings(self) -> dict[str, Any]:
@@ -87,6 +95,7 @@ class SelfCriticalTraining(Phase):
     title = "self-critical training"
     epochs_setting, rate_setting = "self_critical_epochs", "self_critical_rate"
     other_settings = ("self_critical_samples",)
+    own_settings = (epochs_setting, rate_setting, "self_critical_samples")
     has_reward = True
 
     def objective(self, task: TrainingTask, model: CaptioningModel, dtype: torch.dtype) -> Objective:

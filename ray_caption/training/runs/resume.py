@@ -10,10 +10,11 @@ from ray_caption.artifacts.training_run import (
     TrainingRun,
 )
 from ray_caption.config.parsing import differences
-from ray_caption.config.settings import ModelSettings
+from ray_caption.config.settings import ModelSettings, TrainSettings
 from ray_caption.errors import InputError
 from ray_caption.storage import files
 from ray_caption.training.data.task import TrainingTask
+from ray_caption.training.loop.phases import PHASES
 
 MAY_CHANGE_FREELY = {"name", "workers", "precision", "checkpoint_minutes", "overwrite"}
 # The topics and the starting model are compared by what they hold, in `TrainingRun.data`.
@@ -26,6 +27,7 @@ _MAY_CHANGE = {
     "topic_set",
     "start_from",
 }
+_NEVER_KEPT = {"topic_set", "start_from", "fine_tune_epochs", "self_critical_epochs"}
 _MODEL_FILES = [files.join(MODEL_FOLDER, name) for name in MODEL_FILES]
 
 
@@ -35,12 +37,22 @@ def stored_run(folder: str) -> TrainingRun | None:
     return TrainingRun.find(files.join(folder, RUN_FILE)) if any(map(files.stat, kept)) else None
 
 
-def keep_gate_penalty(asked: ModelSettings, folders: list[str]) -> ModelSettings:
-    """A run goes on with the penalty that it has, and not with the default, unless one is given."""
-    begun = next(filter(None, map(stored_run, folders)), None)
-    if begun is None:
-        return asked
-    return asked.model_copy(update=begun.model.model_dump(include=begun.model.free_within_a_run()) | asked.given())
+def chosen_keys(asked: ModelSettings, settings: TrainSettings) -> list[str]:
+    return [*(f"model.{name}" for name in asked.given()), *(f"train.{name}" for name in settings.given())]
+
+
+def with_settings_of(
+    begun: TrainingRun, asked: ModelSettings, settings: TrainSettings
+) -> tuple[ModelSettings, TrainSettings]:
+    """What was left to its default, then and now, stays as the run has it. So a changed default stops no run."""
+    model = {
+        name: value
+        for name, value in begun.model
+        if f"model.{name}" not in begun.chosen or name in begun.model.free_within_a_run()
+    }
+    skipped = MAY_CHANGE_FREELY | _NEVER_KEPT | PHASES[begun.phase].unread_settings()
+    train = {name: value for name, value in begun.train if f"train.{name}" not in begun.chosen and name not in skipped}
+    return asked.model_copy(update=model | asked.given()), settings.model_copy(update=train | settings.given())
 
 
 def resume(task: TrainingTask) -> TrainingRun:

@@ -1,6 +1,7 @@
 """From a work folder and settings to what a training worker is given."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import safetensors.numpy
@@ -20,12 +21,22 @@ from ray_caption.text.word_vectors import read_word_vectors
 from ray_caption.training.data.examples import Examples, load_examples
 from ray_caption.training.data.task import TrainingTask
 from ray_caption.training.loop.phases import phase_folders
-from ray_caption.training.runs.resume import MAY_CHANGE_FREELY, stored_run
+from ray_caption.training.runs.resume import MAY_CHANGE_FREELY, chosen_keys, stored_run, with_settings_of
 from ray_caption.training.runs.start import Start, load_start, retired_starts
 
 
-def make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSettings) -> tuple[TrainingTask, Examples]:
-    """The task of a whole run, and the examples that it was made from."""
+def make_task(
+    folder: WorkDir, asked: ModelSettings, settings: TrainSettings, run_folder: str | None = None
+) -> tuple[TrainingTask, Examples]:
+    """The task of a whole run, and the examples that it was made from. A trial gives its own `run_folder`."""
+    run_folder, chosen = run_folder or folder.run_folder(settings.name), chosen_keys(asked, settings)
+    for begun in filter(None, map(stored_run, [] if settings.overwrite else phase_folders(run_folder))):
+        asked, settings = with_settings_of(begun, asked, settings)
+    task, examples = _make_task(folder, asked, settings)
+    return replace(task, folder=run_folder, run=task.run.model_copy(update={"chosen": chosen})), examples
+
+
+def _make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSettings) -> tuple[TrainingTask, Examples]:
     # A run that began from a bundled model goes on as it began, though a later release has replaced that model.
     for start in [] if settings.overwrite else retired_starts(settings.start_from):
         begun = next(filter(None, map(stored_run, phase_folders(folder.run_folder(settings.name)))), None)
