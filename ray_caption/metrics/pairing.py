@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from ray_caption.artifacts.caption_output import confidence_column, open_output, teachers_of
+from ray_caption.artifacts.caption_output import confidence_column, model_column_names, open_output, teachers_of
 from ray_caption.artifacts.recipe import warn_of_upper_bound
 from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.datasets.annotations import read_datasets
@@ -40,16 +40,15 @@ def read_results(path: str) -> Iterator[CaptionedImage]:
     if files.is_folder(path):
         table, recipe = open_output(path)
         warn_of_upper_bound(recipe)
-        confidence = confidence_column(table.schema)
-        columns = [name for name in ("uri", "caption", "image_id", confidence) if name in table.schema.names]
-        columns += ["keywords"] if _has_keywords(table.schema) else []
+        confidence, keywords = confidence_column(table.schema), _keywords_column(table.schema)
+        columns = [name for name in ("uri", "caption", "image_id", confidence, keywords) if name in table.schema.names]
         for part in table.read(columns):
             for row in part.to_pylist():
                 if row["caption"] is not None:
                     ids = [] if row.get("image_id") is None else [str(row["image_id"])]
                     names = [row["uri"], *ids, *_endings(row["uri"])]
                     yield CaptionedImage(
-                        names, [row["caption"]], confidence=row[confidence], keywords=row.get("keywords")
+                        names, [row["caption"]], confidence=row[confidence], keywords=row.get(keywords)
                     )
         return
     if files.stat(path) is None:
@@ -63,9 +62,10 @@ def read_results(path: str) -> Iterator[CaptionedImage]:
         raise InputError(f"{path} is not a COCO results file: a list of objects with image_id and caption.") from None
 
 
-def _has_keywords(schema: pa.Schema) -> bool:
-    """A text column of that name was copied from the user's list."""
-    return "keywords" in schema.names and schema.field("keywords").type == pa.list_(pa.string())
+def _keywords_column(schema: pa.Schema) -> str | None:
+    """The model's own comes first. One that a list brought counts only if it holds lists of words."""
+    name = model_column_names(schema).get("keywords", "keywords")
+    return name if name in schema.names and schema.field(name).type == pa.list_(pa.string()) else None
 
 
 def _endings(uri: str) -> list[str]:
