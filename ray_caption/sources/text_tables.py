@@ -203,6 +203,8 @@ class _Rows:
     def _fitted(self, cells: list[str]) -> list[str]:
         """With a cell for each column. Programs leave out empty cells at the end of a row, or add some."""
         width, separator = self._width, self._separator
+        if cells == ["```"]:  # The table was copied from a chat or a README, with its code fence.
+            return [""] * width
         if not any(map(str.strip, cells[width:])):
             return (cells + [""] * width)[:width]
         *first, rest = self._lines.taken[0].rstrip(f"\r\n {separator}").split(separator, width - 1)

@@ -60,6 +60,7 @@ TABLES = {
     "quotes in the text of a CSV": ('path,text\na.jpg,"Noon" by X\nb.jpg,12" wide\n', ['"Noon" by X', '12" wide']),
     "a space after each comma": ('path, text\na.jpg, "A dog,\nwet"\nb.jpg, A cat\n', ["A dog,\nwet", "A cat"]),
     "two files joined": ("path,text\na.jpg,A dog\n\ufeffPath,Text\nb.jpg,A cat\n", ["A dog", "A cat"]),
+    "a code fence": ("```csv\npath,text\na.jpg,A dog\n```\n", ["A dog"]),
     "a lone CR in a caption": ("path,text\na.jpg,A dog\rruns\n", ["A dog runs"]),
     "an old Mac's line ends": ('path,text\ra.jpg,"A dog\nruns"\rb.jpg,A cat\r', ["A dog\nruns", "A cat"]),
 }
