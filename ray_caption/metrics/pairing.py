@@ -41,7 +41,7 @@ def read_results(path: str) -> Iterator[CaptionedImage]:
         table, recipe = open_output(path)
         warn_of_upper_bound(recipe)
         confidence, keywords = confidence_column(table.schema), _keywords_column(table.schema)
-        columns = [name for name in ("uri", "caption", "image_id", confidence, keywords) if name in table.schema.names]
+        columns = [name for name in table.schema.names if name in ("uri", "caption", "image_id", confidence, keywords)]
         for part in table.read(columns):
             for row in part.to_pylist():
                 if row["caption"] is not None:

@@ -92,8 +92,10 @@ def read_entries(path: str, skipped: Skipped | None = None) -> Iterator[Entries]
             column = _image_column(batch) if column is None else column
             entries = list(map(_trimmed, batch[column].to_pylist()))
             uris = list(map(spell, entries))
+            # Most entries of a large list are local paths, which the first test rules out cheaply.
             signed = [
-                entry if entry != uri and is_url(entry) else None for entry, uri in zip(entries, uris, strict=True)
+                entry if uri and uri[0] != "/" and entry != uri and is_url(entry) else None
+                for entry, uri in zip(entries, uris, strict=True)
             ]
             yield Entries(batch, column, pa.array(uris, pa.string()), pa.array(signed, pa.string()))
     except InputError as error:

@@ -137,14 +137,12 @@ class _Rows:
             except StopIteration:
                 return
             except csv.Error:
-                cells = self._ill_formed()
+                cells = self._fitted(self._ill_formed())
             else:
                 if ' "' in taken[0] and any(_has_space_before_quote(cell, taken) for cell in cells):
-                    cells = self._ill_formed()
+                    cells = self._fitted(self._ill_formed())
                 elif len(taken) > 1 or len(cells) != width:
-                    cells = self._checked(cells)
-            if len(cells) != width:
-                cells = self._fitted(cells)
+                    cells = self._fitted(self._checked(cells))
             image = cells[image_column].strip(" \ufeff").lower()
             is_blank = not image and not any(map(str.strip, cells))
             if not is_blank and not (image == image_heading and self._is_header(cells)):
