@@ -1,13 +1,11 @@
 """Paired runs: contenders take turns, each in a fresh process, so that a slow spell of the machine hits them all."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import numpy as np
 
@@ -41,12 +39,11 @@ class Clock:
         )
 
 
-def in_fresh_process(function: str, *arguments: object, code: Path | None = None) -> float:
-    """Call `module:function`, which returns a number. `code` is a folder with another version of the package."""
+def in_fresh_process(function: str, *arguments: object) -> float:
+    """Call `module:function`, which returns a number."""
     script = "import json, pkgutil, sys; print(pkgutil.resolve_name(sys.argv[1])(*json.loads(sys.argv[2])))"
     command = [sys.executable, "-c", script, function, json.dumps(arguments, default=str)]
-    environment = os.environ | ({"PYTHONPATH": str(code)} if code else {})  # For Ray's workers
-    return float(subprocess.check_output(command, cwd=code, env=environment).split()[-1])
+    return float(subprocess.check_output(command).split()[-1])
 
 
 def take_turns(contenders: Mapping[str, Callable[[], float]], rounds: int, unit: str) -> dict[str, list[float]]:

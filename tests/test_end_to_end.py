@@ -9,7 +9,7 @@ import yaml
 
 import ray_caption
 from ray_caption.artifacts.model_folder import load_model
-from ray_caption.artifacts.training_run import TrainingRun
+from ray_caption.artifacts.training_run import TrainingRun, own_model_folder
 from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.storage import files
 from ray_caption.storage.tables import read_parquet
@@ -85,11 +85,12 @@ def test_two_workers_score_every_validation_image_and_fine_tune_from_pixels(job,
         "fine_tune_rate": 1e-3,
         "visual_attention_first": False,
     }
-    trained = ray_caption.train(job[0] / "work", model=SIZES, **settings)
+    ray_caption.train(job[0] / "work", model=SIZES, **settings)
     first_phase = TrainingRun.load(str(job[0] / "work/runs/tuned.frozen/run.json"))
     assert [epoch.validated for epoch in first_phase.epochs] == [25] * 12
-    assert load_model(trained.model).tuned_backbone()
-    assert share_named_right(trained.model, tmp_path) >= 0.8
+    tuned = own_model_folder(str(job[0] / "work/runs/tuned"))
+    assert load_model(tuned).tuned_backbone()
+    assert share_named_right(tuned, tmp_path) >= 0.8
 
 
 @pytest.mark.slow

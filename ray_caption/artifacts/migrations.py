@@ -119,3 +119,9 @@ def _note_a_runs_chosen_settings(run: Content) -> None:
 @_migrates(SEARCH)
 def _note_a_searchs_chosen_settings(search: Content) -> None:
     search["chosen"] = []
+
+
+@_migrates(RUN)
+def _keep_a_finished_runs_model(run: Content) -> None:
+    """The last phase owned `model/`, even if it was worse. Outputs go on with it, so only new epochs replace it."""
+    run["compared"] = True

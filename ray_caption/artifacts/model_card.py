@@ -75,6 +75,8 @@ def _data(described: ModelDescription) -> Iterator[str]:
         yield f"- It started from {_code(described.training['start_from'])}."
     else:
         yield "- It started from no other captioning model."
+    if described.is_its_start:
+        yield "- No epoch validated better than that start, so it still has the start's weights."
     if described.topics_from:
         yield f"- Its topic extractor is that of {_ancestor(described.topics_from)}."
     if described.training.get("word_vectors"):

@@ -79,6 +79,16 @@ class ModelDescription(Document):
     started_from: Ancestor | None = None
     topics_from: Ancestor | None = None
 
+    @property
+    def cider(self) -> float | None:
+        """On the validation split, if there was one."""
+        return self.scores.get("val_CIDEr")
+
+    @property
+    def is_its_start(self) -> bool:
+        """It still has the weights of the model that its run started from."""
+        return self.training.get("best_epoch") == 0
+
     def as_ancestor(self, name: str, model_id: str) -> Ancestor:
         inherited = [dataset for each in (self.started_from, self.topics_from) if each for dataset in each.datasets]
         return Ancestor(name=name, id=model_id, datasets=sorted({*self.own_data(), *inherited}))
@@ -150,10 +160,9 @@ def load_model(name: str) -> StoredModel:
     return StoredModel(description, _read_whole(files.join(folder, WEIGHTS_FILE)), calibration, confidence)
 
 
-def retired_models(name: str) -> dict[str, ModelDescription]:
-    """By id, the models that earlier releases bundled under this name. Their weights are no longer shipped."""
-    paths = (_BUNDLED / name).glob("retired/*.json") if name in bundled_models() else []
-    return {path.stem: ModelDescription.load(str(path)) for path in paths}
+def describe_model(folder: str) -> ModelDescription:
+    """A model folder's description, without its weights."""
+    return ModelDescription.load(files.join(folder, DESCRIPTION_FILE))
 
 
 def load_model_with_extractor(name: str) -> StoredModel:

@@ -5,16 +5,31 @@ from typing import Literal, Self
 from pydantic import BaseModel
 
 from ray_caption.artifacts import migrations
+from ray_caption.artifacts.model_folder import DESCRIPTION_FILE
 from ray_caption.artifacts.stored_settings import StoredDecoder, StoredTraining
+from ray_caption.storage import files
 from ray_caption.storage.documents import Document
 
 RUN_FILE, CHECKPOINT_FILE, MODEL_FOLDER = "run.json", "checkpoint.safetensors", "model"
+SET_ASIDE_FOLDER = "best_epoch"
+"""A run's own model, once a better one from another phase has taken MODEL_FOLDER."""
 CURVES_FOLDER, SEARCH_FILE = "tensorboard", "search.json"
 PAUSE_FILE = "_ray/pause"
 """While it exists, the workers stop at the end of an epoch."""
 HOW_TO_RESTART = "Use another `name`, or start again with `overwrite=True`."
 
 PhaseName = Literal["frozen", "fine_tuned", "self_critical"]
+EPOCHS_SETTING: dict[PhaseName, str] = {
+    "frozen": "epochs",
+    "fine_tuned": "fine_tune_epochs",
+    "self_critical": "self_critical_epochs",
+}
+
+
+def own_model_folder(run_folder: str) -> str:
+    """Where this run's own best model is, or will be."""
+    set_aside = files.join(run_folder, SET_ASIDE_FOLDER)
+    return set_aside if files.stat(files.join(set_aside, DESCRIPTION_FILE)) else files.join(run_folder, MODEL_FOLDER)
 
 
 class Epoch(BaseModel):
@@ -62,10 +77,16 @@ class TrainingRun(Document):
     under_way: EpochProgress = EpochProgress()
     cider_at_start: float | None = None
     """With `train.start_from`, the score before the first step."""
+    compared: bool = False
+    """The chain's best model has been chosen since this run's last epoch."""
 
     def with_progress_of(self, other: "TrainingRun") -> Self:
         progress = {"epochs": [*other.epochs], "under_way": other.under_way, "cider_at_start": other.cider_at_start}
-        return self.model_copy(update=progress)
+        return self.model_copy(update=progress | {"compared": other.compared})
+
+    @property
+    def planned_epochs(self) -> int:
+        return getattr(self.train, EPOCHS_SETTING[self.phase])
 
     @property
     def best_epoch(self) -> int:
@@ -77,5 +98,9 @@ class TrainingRun(Document):
         return self.epochs[self.best_epoch - 1].cider if self.epochs else None
 
     @property
+    def start_is_best(self) -> bool:
+        return (self.cider_at_start or 0) > (self.best_cider or 0)
+
+    @property
     def finished(self) -> bool:
-        return len(self.epochs) >= min(self.train.epochs, self.best_epoch + self.train.patience)
+        return len(self.epochs) >= min(self.planned_epochs, self.best_epoch + self.train.patience)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ray_caption.artifacts.caption_output import model_copy_folder
-from ray_caption.artifacts.model_folder import STARTER_MODEL, StoredModel, bundled_models, load_model, retired_models
+from ray_caption.artifacts.model_folder import STARTER_MODEL, StoredModel, bundled_models, load_model
 from ray_caption.artifacts.recipe import ModelChoice
 from ray_caption.captioners.prompted import is_prompted, load_prompted
 from ray_caption.captioners.prompted.base import PromptedCaptioner
@@ -79,15 +79,21 @@ def check_settings_apply(settings: CaptionSettings, chosen: Sequence[Chosen]) ->
 
 
 def _load_trained(names: list[str], named: bool, stored: ModelChoice | None, output: str | None) -> list[StoredModel]:
-    """An output goes on with its own copies if no model is named, or if a later release has replaced the named one."""
+    """An output goes on with its own copies if no model is named, or if a bundled name now means other weights."""
     if stored is None or output is None:
         return list(map(load_model, names))
-    retired = {name: model_id for name in names for model_id in stored.models if model_id in retired_models(name)}
-    began_with_another_starter = not named and not stored.names and stored.models != [load_model(STARTER_MODEL).id]
-    for name in ["starter"] if began_with_another_starter else retired:
+    # An output that was begun without a model records no name.
+    began_with = dict(zip(stored.names or ([] if named else names), stored.models, strict=False))
+    replaced = [name for name in names if name in began_with and _is_replaced(name, began_with[name])]
+    for name in replaced:
         log.info(
-            "This output goes on with its copy of an earlier %s. `upgrade=True` redoes its rows with today's.", name
+            "This output goes on with its copy of an earlier %s. `upgrade=True` redoes its rows with today's.",
+            name if stored.names else "starter",
         )
     if not named:
         return [load_model(model_copy_folder(output, model_id)) for model_id in stored.models]
-    return [load_model(model_copy_folder(output, retired[name]) if name in retired else name) for name in names]
+    return [load_model(model_copy_folder(output, began_with[name]) if name in replaced else name) for name in names]
+
+
+def _is_replaced(name: str, model_id: str) -> bool:
+    return name in bundled_models() and load_model(name).id != model_id

@@ -11,9 +11,10 @@ from ray_caption.artifacts.caption_output import (
     is_output,
     open_output,
 )
+from ray_caption.artifacts.model_folder import DESCRIPTION_FILE, ModelDescription
 from ray_caption.artifacts.recipe import ModelChoice, Recipe
 from ray_caption.artifacts.search import Search
-from ray_caption.artifacts.training_run import RUN_FILE, SEARCH_FILE, TrainingRun
+from ray_caption.artifacts.training_run import MODEL_FOLDER, RUN_FILE, SEARCH_FILE, TrainingRun
 from ray_caption.artifacts.workdir import FeatureSet, TopicSet, WorkDir
 from ray_caption.config.settings import DEFAULT_MIN_CONFIDENCE
 from ray_caption.datasets.corpus import SPLITS
@@ -98,6 +99,12 @@ def _state(folder: str, finished: bool) -> str:
     return "running" if lock.is_held(folder) else "finished" if finished else "stopped"
 
 
+def _kept_cider(run_folder: str, run: TrainingRun) -> float | None:
+    """The score of the folder's model, which may be the start's or another phase's."""
+    kept = ModelDescription.find(files.join(run_folder, MODEL_FOLDER, DESCRIPTION_FILE))
+    return kept.cider if kept and run.epochs else run.best_cider
+
+
 def _workdir_status(folder: WorkDir) -> dict[str, Any]:
     splits = Counter(read_parquet(folder.corpus_path, ["split"])["split"].to_pylist())
     found: dict[str, Any] = {"features": {}, "topics": {}, "runs": {}, "searches": {}}
@@ -121,8 +128,8 @@ def _workdir_status(folder: WorkDir) -> dict[str, Any]:
                 "state": _state(folder.run_folder(name), run.finished),
                 "epochs": len(run.epochs),
                 "upper_bound": found["topics"].get(run.topic_set, {}).get("source") == "truth",
-                "planned_epochs": run.train.epochs,
-                "validation_cider": run.best_cider,
+                "planned_epochs": run.planned_epochs,
+                "validation_cider": _kept_cider(folder.run_folder(name), run),
             }
         elif search := Search.find(files.join(folder.run_folder(name), SEARCH_FILE)):
             found["searches"][name] = {

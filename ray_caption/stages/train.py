@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ray_caption.artifacts.model_folder import describe_model
 from ray_caption.artifacts.training_run import MODEL_FOLDER, SEARCH_FILE, TrainingRun
 from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.config.parsing import lists_settings, parse
@@ -17,8 +18,9 @@ from ray_caption.progress import counted, log, meter, upper_bound_note
 from ray_caption.storage import files, lock
 from ray_caption.training.data.task import TrainingTask
 from ray_caption.training.finishing.finish import finish_model
-from ray_caption.training.loop.phases import PHASES, phase_folders
+from ray_caption.training.loop.phases import PHASES
 from ray_caption.training.runs.pipeline import run_phases
+from ray_caption.training.runs.resume import phase_folders
 from ray_caption.training.runs.task_builder import make_task
 
 
@@ -27,10 +29,13 @@ class TrainingSummary(ShownAsTable):
     """What `train` made."""
 
     model: str
-    """The folder of the best epoch's model."""
+    """The folder of the model that validates best, of all phases and the start."""
+    phase: str
+    """The phase that it comes from."""
     epochs: int
-    """Of the last phase."""
+    """Of that phase."""
     best_epoch: int
+    """0 if no epoch did as well as `start_from`."""
     validation_cider: float | None
     upper_bound: bool
     """The topics came from the images' own captions."""
@@ -47,7 +52,7 @@ def train(workdir: files.PathLike, *, model: Mapping[str, Any] | None = None, **
         model: The model's settings, such as `{"hidden_size": 256}`. They are the job file's `model` section.
 
     Returns:
-        The folder of the best epoch's `model`, and its `validation_cider`.
+        The folder of the best `model`, and its `validation_cider`.
 
     Raises:
         InputError: The folder or a setting is wrong, or the run was begun with other data or settings.
@@ -67,15 +72,21 @@ def run_train(
     start = files.resolve(settings.start_from) if settings.start_from else ""
     if settings.overwrite and any(files.is_under(start, own) for own in phase_folders(task.folder)):
         raise InputError(f"{start} is this run's own model, which the run would replace. Use another `name`.")
-    finish = functools.partial(finish_model, folder, run_on_worker=executor.call)
     with ray_scope(), lock.hold(task.folder) as confirm_lock:
-        run = run_phases(task, functools.partial(_train_and_show, executor, confirm_lock), finish)
+        run = run_phases(task, functools.partial(_train_and_show, executor, confirm_lock))
         confirm_lock()
-        finish(task)
+        finish_model(folder, task, executor.call)
     examples.warn_of_unreadable()
-    best, upper_bound = files.join(task.folder, MODEL_FOLDER), task.description.extractor.upper_bound
+    model = files.join(task.folder, MODEL_FOLDER)
+    described = describe_model(model)
     return TrainingSummary(
-        best, len(run.epochs), run.best_epoch, run.best_cider, upper_bound, task.description.teachers
+        model=model,
+        phase=run.phase,
+        epochs=len(run.epochs),
+        best_epoch=0 if described.is_its_start else run.best_epoch,
+        validation_cider=described.cider,
+        upper_bound=described.extractor.upper_bound,
+        teachers=described.teachers,
     )
 
 
@@ -95,7 +106,7 @@ def _log_epoch(upper_bound: bool, run: TrainingRun) -> None:
         log.info("Before the first epoch: validation CIDEr %.3f%s", run.cider_at_start, note)
     measure = f"loss {epoch.loss:.3f}" if epoch.reward is None else f"reward {epoch.reward:.3f}"
     score = "no validation images" if epoch.cider is None else f"validation CIDEr {epoch.cider:.3f}"
-    score += " (best)" if epoch.cider and run.best_epoch == done else ""
-    log.info("Epoch %d/%d: %s, %s, %.0f s%s", done, run.train.epochs, measure, score, epoch.seconds, note)
-    if run.finished and done < run.train.epochs:
+    score += " (best)" if epoch.cider and run.best_epoch == done and not run.start_is_best else ""
+    log.info("Epoch %d/%d: %s, %s, %.0f s%s", done, run.planned_epochs, measure, score, epoch.seconds, note)
+    if run.finished and done < run.planned_epochs:
         log.info("Stopping early: no better score in %s (train.patience).", counted(run.train.patience, "epoch"))

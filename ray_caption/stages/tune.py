@@ -106,9 +106,11 @@ def tune(
             cause = next((trial.error for trial in search.trials if trial.error), "Raise tune.hours.")
             raise RayCaptionError(f"No trial in {trials.folder} came to a score. {cause}")
         write_job_file(trials, kept | shared | pinned | best.values, best)
-        upper_bound = keep_model(trials, best, RayExecutor().call)
+        described = keep_model(trials, best, RayExecutor().call)
     best_model, job_file = (files.join(trials.folder, name) for name in (MODEL_FOLDER, JOB_FILE))
-    return SearchSummary(best_model, job_file, best.score or 0, upper_bound, trial_rows(search))
+    return SearchSummary(
+        best_model, job_file, described.cider or 0, described.extractor.upper_bound, trial_rows(search)
+    )
 
 
 def _on_result(trials: Trials, trial: Trial) -> None:

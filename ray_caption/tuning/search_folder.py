@@ -5,9 +5,9 @@ from typing import Any
 
 import yaml
 
-from ray_caption.artifacts.model_folder import load_model
+from ray_caption.artifacts.model_folder import ModelDescription, bundled_models, load_model
 from ray_caption.artifacts.search import Search, Space, Trial
-from ray_caption.artifacts.training_run import MODEL_FOLDER, RUN_FILE, SEARCH_FILE, TrainingRun
+from ray_caption.artifacts.training_run import MODEL_FOLDER, RUN_FILE, SEARCH_FILE
 from ray_caption.config.job_file import load_job
 from ray_caption.config.parsing import differences
 from ray_caption.errors import InputError
@@ -18,7 +18,6 @@ from ray_caption.training.finishing.calibration import RunOnWorker
 from ray_caption.training.finishing.finish import finish_model
 from ray_caption.training.loop.phases import phases_of
 from ray_caption.training.runs.resume import HOW_TO_RESTART, MAY_CHANGE_FREELY
-from ray_caption.training.runs.start import retired_starts
 from ray_caption.tuning.space import grid_points
 from ray_caption.tuning.trial import Trials
 
@@ -99,10 +98,10 @@ def open_search(trials: Trials, space: Space, data: str, chosen: list[str]) -> S
     changed = differences(stored.fixed, compared)
     if changed:
         raise InputError(f"{folder} holds a search with {changed}. {HOW_TO_RESTART}")
-    if stored.data != data and retired_starts(whole.train.start_from):
+    if stored.data != data and whole.train.start_from in bundled_models():
         raise InputError(
-            f"{folder} holds a search on other data, or from an earlier release's {whole.train.start_from}. "
-            f"To go on from that model, set train.start_from to a copy of it, such as an output's _model/ID. "
+            f"{folder} holds a search on other data, or {whole.train.start_from} has been replaced since. "
+            f"To go on from the earlier model, set train.start_from to a copy of it, such as an output's _model/ID. "
             f"{HOW_TO_RESTART}"
         )
     if stored.data != data:
@@ -127,14 +126,14 @@ def write_job_file(trials: Trials, values: dict[str, Any], best: Trial) -> None:
     files.write_bytes(files.join(trials.folder, JOB_FILE), text.encode())
 
 
-def keep_model(trials: Trials, best: Trial, run_on_worker: RunOnWorker) -> bool:
-    """Copy the best trial's model to the search's own folder. Returns whether its score is an upper bound."""
+def keep_model(trials: Trials, best: Trial, run_on_worker: RunOnWorker) -> ModelDescription:
+    """Copy the best trial's model to the search's own folder."""
     model, target = load_model(files.join(trials.folder, best.model or "")), files.join(trials.folder, MODEL_FOLDER)
-    run = TrainingRun.load(files.join(trials.folder, files.parent(best.model or ""), RUN_FILE))
-    if run.cider_at_start is not None and (best.score or 0) <= run.cider_at_start:
+    if model.description.is_its_start:
+        start = model.description.training["start_from"]
         log.warning(
-            "No trial beats the start, %s (CIDEr %.3f). Keep that model.", run.train.start_from, run.cider_at_start
+            "No trial beats the start, %s (CIDEr %.3f), so its weights are kept.", start, model.description.cider
         )
     model.save(target)
     finish_model(trials.workdir, replace(trials.task(best.values), folder=trials.folder), run_on_worker)
-    return model.description.extractor.upper_bound
+    return model.description

@@ -7,15 +7,15 @@ from typing import Any
 
 from ray_caption.artifacts.model_folder import bundled_models
 from ray_caption.artifacts.search import Progress, Trial
-from ray_caption.artifacts.training_run import CHECKPOINT_FILE, MODEL_FOLDER, RUN_FILE, TrainingRun
+from ray_caption.artifacts.training_run import CHECKPOINT_FILE, RUN_FILE, TrainingRun
 from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.config.job_file import load_job
 from ray_caption.config.settings import TuneSettings
 from ray_caption.errors import RayCaptionError, TemporaryError
 from ray_caption.storage import files
 from ray_caption.training.data.task import TrainingTask
-from ray_caption.training.loop.phases import phase_folders
-from ray_caption.training.runs.pipeline import Execute, run_phases
+from ray_caption.training.runs.pipeline import Execute, best_model_folder, run_phases
+from ray_caption.training.runs.resume import phase_folders
 from ray_caption.training.runs.task_builder import make_task
 from ray_caption.tuning.study import rungs
 
@@ -48,7 +48,7 @@ class Trials:
         def train_by_rungs(task: TrainingTask) -> None:
             run = task.run
             before = len(self._progress(trial).curve) - len(run.epochs)
-            for rung in (rung for rung in rungs(self.settings, before + run.train.epochs) if rung > before):
+            for rung in (rung for rung in rungs(self.settings, before + run.planned_epochs) if rung > before):
                 if len(run.epochs) < rung - before and not run.finished:
                     train(replace(task, until=rung - before))
                     run = TrainingRun.load(files.join(task.folder, RUN_FILE))
@@ -78,11 +78,12 @@ class Trials:
         return phase_folders(files.join(self.folder, "trials", f"{number:04}"))
 
     def _progress(self, trial: Trial) -> Progress:
-        progress = Progress()
-        for folder in self._phase_folders(trial.number):
-            run = TrainingRun.find(files.join(folder, RUN_FILE))
-            if run and run.epochs:
-                progress.curve += [epoch.cider or 0 for epoch in run.epochs]
-                if run.best_cider == progress.score:
-                    progress.model = files.join("trials", files.name(folder), MODEL_FOLDER)
-        return progress
+        runs = {place: TrainingRun.find(files.join(place, RUN_FILE)) for place in self._phase_folders(trial.number)}
+        epochs = {place: run.epochs for place, run in runs.items() if run and run.epochs}
+        if not epochs:
+            return Progress()
+        best = best_model_folder(list(epochs))
+        return Progress(
+            curve=[epoch.cider or 0 for own in epochs.values() for epoch in own],
+            model=files.join("trials", files.name(files.parent(best)), files.name(best)),
+        )

@@ -1,16 +1,21 @@
-"""The two promises: programs written against the release keep working, and what it stored opens and resumes."""
+"""What each release stored opens whole, and goes on under the very same commands."""
 
 import json
+import os
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
-import torch
-from safetensors.torch import load_file
 
 import ray_caption
-from tests.compatibility.conftest import JOB
+from ray_caption.artifacts.model_folder import ModelDescription, describe_model
+from ray_caption.artifacts.recipe import Recipe
+from ray_caption.artifacts.training_run import TrainingRun, own_model_folder
+from tests.compatibility.conftest import HERE, JOB
 from tests.support import local
 
 
@@ -63,30 +68,95 @@ def test_a_lists_own_columns_stay_in_an_output(released, tmp_path):
     assert list(rows(output).confidence) == ["0.0", "0.1", "0.2", "0.3"]
 
 
-def test_a_half_trained_run_ends_with_the_weights_of_the_releases_whole_one(released):
+def go_on(name, on_step):
+    settings = JOB["train"] | JOB["runs"][name][1]
+    return local.train("work", local.Watched(on_step), JOB["model"], name=name, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "steps_left"),
+    [
+        ("half", [6, 7, 8, 9]),
+        ("in-first-phase", [6, 7, 8, 9, 1, 2, 3, 1, 2, 3]),
+        ("in-fine-tuning", [3, 1, 2, 3]),
+        ("in-last-phase", [3]),
+    ],
+)
+def test_a_half_trained_run_takes_only_the_steps_that_are_left(released, release, name, steps_left):
     steps = []
-    executor = local.Watched(on_step=lambda step, _: steps.append(step))
-    local.train("work", executor=executor, name="half", model=JOB["model"], **JOB["train"])
-    assert steps == [6, 7, 8, 9]
-    resumed, whole = (load_file(f"work/runs/{name}/checkpoint.safetensors") for name in ("half", "whole"))
-    # A scorer's bias shifts all its scores alike, so no output depends on it. Adam moves it by rounding errors alone.
-    for name in ["run", *(name for name in whole if name.endswith("weigh.bias"))]:
-        del resumed[name], whole[name]
-    torch.testing.assert_close(resumed, whole)
+    trained = go_on(name, lambda step, _: steps.append(step))
+    assert steps == steps_left
+    runs = {str(path.parent): TrainingRun.load(str(path)) for path in Path("work/runs").glob(f"{name}*/run.json")}
+    assert all(run.finished for run in runs.values())
+    assert trained.validation_cider == max(run.best_cider for run in runs.values())
+    penalty = {"4f5699d": 0, "1eeed85": 0.01}[release]
+    assert {describe_model(own_model_folder(folder)).settings.gate_penalty for folder in runs} == {penalty}
+    if name != "half":  # The first phase had held it back.
+        assert describe_model(own_model_folder(f"work/runs/{name}")).settings.output_attention
 
 
-def test_a_finished_run_of_two_phases_is_not_trained_again(released):
+def test_a_finished_run_keeps_the_model_that_an_output_was_made_with(released):
+    first, last = (describe_model(f"work/runs/{name}/model") for name in ("phases.frozen", "phases"))
+    assert first.cider > last.cider, "a new run would keep the first"
     weights = versions("work/runs", "phases*/**/weights.safetensors")
-    executor = local.Watched(on_step=pytest.fail)
-    local.train("work", executor=executor, name="phases", model=JOB["model"], self_critical_epochs=1, **JOB["train"])
+    trained = go_on("phases", pytest.fail)
     assert versions("work/runs", "phases*/**/weights.safetensors") == weights
+    assert local.caption("data/photos", "of-phases", model=trained.model).planned == 0
 
 
-def test_a_half_done_search_resumes(released, ray_cluster):
+@pytest.mark.parametrize(
+    ("kind", "path", "fields"),
+    [
+        (ModelDescription, "work/runs/phases/model/model.json", ["settings"]),
+        (TrainingRun, "work/runs/whole/run.json", ["model", "train"]),
+        (Recipe, "free/_captions.json", ["decoding"]),
+    ],
+)
+def test_no_stored_setting_is_left_to_todays_default(released, kind, path, fields):
+    for settings in (getattr(kind.load(path), field) for field in fields):
+        missing = type(settings).model_fields.keys() - settings.model_fields_set
+        assert not missing, "call _setting_added in artifacts/migrations.py"
+
+
+OPEN_ALL = """
+import json, safetensors.numpy, ray_caption
+from ray_caption.artifacts.model_folder import load_model
+from ray_caption.artifacts.training_run import TrainingRun
+from tests.support import local
+
+status, model = ray_caption.status("work"), load_model("work/runs/whole/model")
+assert not hasattr(model.description.settings, "gate_size")
+record = safetensors.numpy.load_file("work/runs/whole/checkpoint.safetensors")["run"].tobytes()
+planned = local.caption("data/photos", "free", model="work/runs/whole/model").planned
+found = [model.id, local.topics("work").id, planned, len(TrainingRun.from_bytes(record, "checkpoint").epochs)]
+print(json.dumps([*found, list(status["runs"]), list(status["searches"])]))
+"""
+
+
+def test_everything_opens_after_settings_are_deleted_from_the_code(released, tmp_path):
+    root = HERE.parents[1]
+    package = shutil.copytree(root / "ray_caption", tmp_path / "ray_caption", ignore=shutil.ignore_patterns("bundled"))
+    # One setting each of a decoder, of training, of decoding and of topics.
+    for file, names in {
+        "decoders.py": ["gate_size"],
+        "settings.py": ["clip_norm", "temperature", "neighbours"],
+    }.items():
+        source = package / "config" / file
+        text, count = re.subn(rf'\n    ({"|".join(names)}): .*\n    """.*"""', "", source.read_text())
+        assert count == len(names)
+        source.write_text(text)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, root)))}
+    done = subprocess.run([sys.executable, "-c", OPEN_ALL], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    status, (model_id,) = ray_caption.status("work"), set(rows("free").model_id)
+    assert json.loads(done.stdout) == [model_id, *status["topics"], 0, 3, list(status["runs"]), ["tune"]]
+
+
+def test_a_half_done_search_resumes(released, release, ray_cluster):
     first, second = (Path(f"work/runs/tune/trials/{number:04}/run.json") for number in (1, 2))
     whole_trial, first_epoch = first.stat().st_mtime_ns, json.loads(second.read_text())["epochs"]
     found = ray_caption.tune("work", model=JOB["model"], train=JOB["train"], **JOB["tune"])
     assert sorted((row["trial"], row["epochs"]) for row in found.trials) == [(1, 3), (2, 3)]
     assert first.stat().st_mtime_ns == whole_trial
     assert json.loads(second.read_text())["epochs"][:1] == first_epoch
-    assert json.loads(second.read_text())["model"]["gate_penalty"] == 0
+    assert json.loads(second.read_text())["model"]["gate_penalty"] == {"4f5699d": 0, "1eeed85": 0.01}[release]

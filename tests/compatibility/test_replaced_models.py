@@ -1,4 +1,4 @@
-"""What was begun with the release's bundled models, which have been replaced, goes on under the very same command."""
+"""What was begun with a release's bundled models goes on under the very same command, replaced or not."""
 
 import logging
 
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ray_caption.artifacts.backbone_files import _from_hub
-from ray_caption.artifacts.model_folder import load_model, retired_models
+from ray_caption.artifacts.model_folder import STARTER_MODEL, describe_model, load_model
 from ray_caption.captioners.encoding import grid_encoder
 from tests.support import local
 from tests.support.scenes import write_dataset
@@ -17,7 +17,7 @@ from tests.support.scenes import write_dataset
 def begun_folder(backbone_of, run_release, tmp_path_factory):
     folder = tmp_path_factory.mktemp("begun")
     write_dataset(folder / "data", 6, 2)
-    # The release asks the hub for its newest revision, which the cache does not know offline.
+    # 4f5699d asks the hub for its newest revision, which the cache does not know offline.
     for name in (backbone_of(model).spec.name for model in ("siglip", "resnet50")):
         (folder / "backbones" / name).mkdir(parents=True)
         (folder / "backbones" / name / "model.safetensors").symlink_to(_from_hub(name, "model.safetensors"))
@@ -40,19 +40,19 @@ def begun(begun_folder, monkeypatch):
 def test_an_output_goes_on_with_its_copy_and_mentions_the_upgrade(begun, caplog, output, named):
     caplog.set_level(logging.INFO, "ray_caption")
     (earlier,) = set(pd.read_parquet(output).model_id)
-    then, now = named.get("model", "siglip"), named.get("model", "siglip-fast")
-    assert earlier in retired_models(then) and earlier != load_model(now).id
+    now = named.get("model", STARTER_MODEL)
     assert local.caption("data/photos", output, limit=3, precision="float32", **named).planned < 3
-    assert list(pd.read_parquet(output).model_id) == [earlier] * 3 and "`upgrade=True`" in caplog.text
+    assert list(pd.read_parquet(output).model_id) == [earlier] * 3
+    assert ("`upgrade=True`" in caplog.text) == (earlier != load_model(now).id)
     local.caption("data/photos", output, limit=3, precision="float32", upgrade=True, **named)
     rows = pd.read_parquet(output)
     assert list(rows.model_id) == [load_model(now).id] * 3
 
 
 def test_a_run_that_started_from_it_resumes(begun):
-    steps = []
+    steps, before = [], describe_model("work/runs/default/model")
     local.extract("work", model="siglip")  # As a job file would. It stores the new model's topics.
     executor = local.Watched(on_step=lambda step, _: steps.append(step))
-    trained = local.train("work", executor, start_from="siglip", epochs=1, batch_size=2)
-    described = load_model(trained.model).description
-    assert steps == [3] and described.topic_words == retired_models("siglip")[described.started_from.id].topic_words
+    after = describe_model(local.train("work", executor, start_from="siglip", epochs=2, batch_size=2).model)
+    assert steps == [6] and (after.vocabulary, after.topic_words) == (before.vocabulary, before.topic_words)
+    assert after.started_from == before.started_from

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pandas as pd
@@ -10,9 +11,9 @@ from ray_caption import InputError
 from ray_caption.artifacts.backbone_files import fetch_pinned_backbone
 from ray_caption.artifacts.model_folder import load_model
 from ray_caption.artifacts.training_run import TrainingRun
-from ray_caption.config.settings import TrainSettings
+from ray_caption.training.loop import validation
 from ray_caption.training.loop.fine_tuning import augment
-from ray_caption.training.loop.schedule import lr_at
+from ray_caption.training.loop.schedule import Schedule, lr_at
 from tests.support import local
 from tests.support.tiny import SIZES
 
@@ -27,7 +28,14 @@ def changed_weights(folder):
     return {name for name in before if not before[name].equal(after[name])}, set(before)
 
 
-def test_the_papers_schedule(train, work, photos, tmp_path):
+@pytest.fixture
+def each_epoch_is_better(monkeypatch):
+    """So that the run's model is the fine-tuned one."""
+    scores = itertools.count(1)
+    monkeypatch.setattr(validation, "cider", lambda captions, references: next(scores))
+
+
+def test_the_papers_schedule(train, work, photos, tmp_path, each_epoch_is_better):
     trained = train(**TWO_PHASES, learning_rate=0.02)
     first = load_model(str(work / "runs/default.frozen/model"))
     assert not any("put_attention" in name for name in safetensors.torch.load(first.weights))
@@ -49,7 +57,9 @@ def test_the_papers_schedule(train, work, photos, tmp_path):
     assert list(map(list, written.topics)) == list(map(list, pd.read_parquet(tmp_path / "first").topics))
 
 
-def test_real_fine_tuning_changes_the_chosen_layers_and_no_others(train, work, real_data, real_backbone, tmp_path):
+def test_real_fine_tuning_changes_the_chosen_layers_and_no_others(
+    train, work, real_data, real_backbone, tmp_path, each_epoch_is_better
+):
     coco = json.loads(next(real_data.glob("coco/**/*.json")).read_text())
     images = {image["id"]: image for image in coco["images"][:10]}
     subset = {
@@ -101,7 +111,7 @@ def test_mistakes_are_refused_before_the_first_phase(train, work):
     with pytest.raises(InputError, match="no layer layer9 .* It has conv1, bn1, layer1"):
         train(pytest.fail, **TWO_PHASES, fine_tune_layers="layer9")
     train(epochs=1)
-    with pytest.raises(InputError, match="ends with training under other settings"):
+    with pytest.raises(InputError, match="was trained with input attention True, not False"):
         train(pytest.fail, **TWO_PHASES)
     assert len(TrainingRun.load(str(work / "runs/default/run.json")).epochs) == 1
 
@@ -121,5 +131,5 @@ def test_augmentation_crops_and_mirrors():
 
 
 def test_a_decaying_rate_halves_in_its_half_life():
-    assert [lr_at(n, TrainSettings(schedule="decay", learning_rate=8)) for n in (0, 50, 100)] == [8, 4, 2]
-    assert lr_at(7, TrainSettings(schedule="constant", learning_rate=8)) == 8
+    assert [lr_at(n, Schedule("decay", 8, 100, half_life=50)) for n in (0, 50, 100)] == [8, 4, 2]
+    assert lr_at(7, Schedule("constant", 8, 100, half_life=50)) == 8

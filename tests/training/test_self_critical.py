@@ -5,8 +5,8 @@ import torch
 
 import ray_caption
 from ray_caption import InputError
-from ray_caption.artifacts.model_folder import load_model
-from ray_caption.artifacts.training_run import TrainingRun
+from ray_caption.artifacts.model_folder import describe_model, load_model
+from ray_caption.artifacts.training_run import TrainingRun, own_model_folder
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.metrics.reward import CiderReward
 from ray_caption.metrics.scores import cider_by_image
@@ -14,7 +14,7 @@ from ray_caption.models.decoders.interface import Step
 from ray_caption.models.search.sampling import sample
 from ray_caption.models.search.word_rules import WordRules
 from ray_caption.text.vocabulary import END, PAD, START, Vocabulary
-from ray_caption.training.loop import objectives
+from ray_caption.training.loop import objectives, validation
 from tests.support.tiny import SIZES
 
 
@@ -82,24 +82,51 @@ def test_rewards_alone_teach_a_half_trained_model(train, work, decoder):
     steps = []
     train(lambda _, total: steps.append(total), **settings, self_critical_epochs=30, self_critical_rate=0.01)
     assert set(steps) == {90}, "the first phase is kept"
-    assert (
-        load_model(str(work / "runs/default.frozen/model")).description.scores["val_CIDEr"] == before.validation_cider
-    )
-    epochs = TrainingRun.load(str(work / "runs/default/run.json")).epochs
+    assert describe_model(own_model_folder(f"{work}/runs/default")).cider == before.validation_cider
+    epochs = TrainingRun.load(f"{work}/runs/default.self_critical/run.json").epochs
     assert epochs[-1].reward > 1.4 * epochs[0].reward
     with pytest.raises(InputError, match="ends with self-critical training"):
         train(pytest.fail, **settings)
 
 
-def test_a_model_that_the_next_phase_spoils_is_ready_for_use(train, work, caplog):
-    train(model=SIZES, epochs=30, learning_rate=0.01, patience=99, self_critical_epochs=1, self_critical_rate=1)
-    better = work / "runs/default.frozen"
-    assert f"{better} validates better" in caplog.text
-    model = load_model(str(better / "model"))
-    assert model.confidence and model.calibration and model.id in (better / "model/README.md").read_text()
+@pytest.mark.parametrize("added_later", [False, True])
+@pytest.mark.parametrize(("scores", "phase"), [([0.2, 0.5, 0.4], "frozen"), ([0.2, 0.5, 0.6], "self_critical")])
+def test_the_best_of_all_phases_is_the_runs_model(train, work, monkeypatch, added_later, scores, phase):
+    remaining = iter(scores)
+    monkeypatch.setattr(validation, "cider", lambda captions, references: next(remaining))
+    if added_later:
+        train(epochs=2)
+    trained = train(epochs=2, self_critical_epochs=1)
+    assert (trained.model, trained.phase, trained.validation_cider) == (
+        f"{work}/runs/default/model",
+        phase,
+        max(scores),
+    )
+    model = load_model(trained.model)
+    assert model.confidence and model.calibration and model.id in (work / "runs/default/model/README.md").read_text()
+    names = ("default", "default.self_critical") if added_later else ("default.frozen", "default")
+    own = {
+        each.description.cider: each.id for each in (load_model(own_model_folder(f"{work}/runs/{n}")) for n in names)
+    }
+    assert list(own) == scores[1:] and own[max(scores)] == model.id
+    assert ray_caption.status(work)["runs"]["default"]["validation_cider"] == max(scores)
+    assert train(pytest.fail, epochs=2, self_critical_epochs=1) == trained
+
+    remaining = iter([0.9])
+    longer = train(epochs=2, self_critical_epochs=2)
+    assert (longer.phase, longer.best_epoch, longer.validation_cider) == ("self_critical", 2, 0.9)
+    remaining = iter([0.1])
+    assert train(epochs=2, self_critical_epochs=1, overwrite=True).validation_cider == 0.5
 
 
-def test_it_resumes_exactly(train):
+def test_a_later_phase_records_the_settings_as_they_were_given(train, work):
+    train(epochs=2, learning_rate=0.01, self_critical_epochs=1)
+    first, last = (TrainingRun.load(f"{work}/runs/{name}/run.json") for name in ("default.frozen", "default"))
+    assert first.train == last.train and (last.train.epochs, last.train.learning_rate) == (2, 0.01)
+    assert ray_caption.status(work)["runs"]["default"]["planned_epochs"] == 1
+
+
+def test_it_resumes_exactly(train, work):
     settings, steps = {"epochs": 2, "self_critical_epochs": 2, "checkpoint_minutes": 0, "precision": "float32"}, []
 
     def stop(step, _):
@@ -109,12 +136,15 @@ def test_it_resumes_exactly(train):
 
     with pytest.raises(KeyboardInterrupt):
         train(stop, name="broken", **settings)
-    broken, unbroken = (load_model(train(name=name, **settings).model) for name in ("broken", "unbroken"))
+    for name in ("broken", "unbroken"):
+        train(name=name, **settings)
+    broken, unbroken = (load_model(own_model_folder(f"{work}/runs/{name}")) for name in ("broken", "unbroken"))
     assert broken.weights == unbroken.weights
 
 
 def test_after_fine_tuning_it_reads_the_tuned_backbone_and_leaves_it_alone(train, work):
-    last = load_model(train(epochs=1, fine_tune_epochs=1, fine_tune_rate=1e-3, self_critical_epochs=1).model)
+    train(epochs=1, fine_tune_epochs=1, fine_tune_rate=1e-3, self_critical_epochs=1)
+    last = load_model(own_model_folder(f"{work}/runs/default"))
     tuned = load_model(str(work / "runs/default.fine_tuned/model"))
     assert last.tuned_backbone().weights == tuned.tuned_backbone().weights and last.id != tuned.id
     assert set(ray_caption.status(work)["runs"]) == {"default.frozen", "default.fine_tuned", "default"}

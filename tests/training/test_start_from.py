@@ -7,6 +7,7 @@ import ray_caption
 from ray_caption import InputError
 from ray_caption.artifacts.model_folder import load_model
 from ray_caption.artifacts.training_run import TrainingRun
+from ray_caption.training.loop import validation
 from tests.support import local
 from tests.support.scenes import write_dataset
 from tests.support.tiny import SIZES, write_backbone
@@ -31,12 +32,17 @@ def test_the_vocabulary_grows_and_what_was_learned_is_kept(train, work, tmp_path
     assert all("resting upon" in caption for caption in ray_caption.analyse(work, name="own").captions.values())
 
 
-def test_the_start_is_scored_and_a_run_that_falls_below_it_says_so(train, work, caplog):
+def test_a_run_that_falls_below_its_start_keeps_the_start(train, work, caplog):
     first = train(name="first", epochs=12, patience=12, learning_rate=0.02)
     assert TrainingRun.load(f"{work}/runs/first/run.json").cider_at_start is None
     harmful = {"model": {}, "start_from": first.model, "learning_rate": 1.0, "schedule": "constant"}
     with caplog.at_level("INFO", "ray_caption"):
-        assert train(epochs=1, **harmful).validation_cider < first.validation_cider
+        kept = train(epochs=1, **harmful)
+    assert TrainingRun.load(f"{work}/runs/default/run.json").best_cider < first.validation_cider
+    assert (kept.best_epoch, kept.validation_cider) == (0, pytest.approx(first.validation_cider))
+    assert load_model(kept.model).id == load_model(first.model).id and load_model(kept.model).confidence
+    assert ray_caption.status(work)["runs"]["default"]["validation_cider"] == kept.validation_cider
+    assert "still has the start's weights" in (work / "runs/default/model/README.md").read_text()
     assert f"Before the first epoch: validation CIDEr {first.validation_cider:.3f}" in caplog.text
     assert "No epoch validates as well as the start" in caplog.text
     train(epochs=2, **harmful)
@@ -45,6 +51,15 @@ def test_the_start_is_scored_and_a_run_that_falls_below_it_says_so(train, work, 
     caplog.clear()
     train(name="still", model={}, start_from=first.model, epochs=1, learning_rate=1e-9)
     assert "No epoch" not in caplog.text
+
+
+@pytest.mark.parametrize(("scores", "best_epoch"), [([0.5, 0.1, 0.4, 0.3], 0), ([0.5, 0.1, 0.6, 0.3], 2)])
+def test_an_epoch_replaces_the_start_only_if_it_is_better(train, tiny_model, monkeypatch, scores, best_epoch):
+    remaining = iter(scores)
+    monkeypatch.setattr(validation, "cider", lambda captions, references: next(remaining))
+    train(model={}, start_from=tiny_model, epochs=1)
+    kept = train(model={}, start_from=tiny_model, epochs=3)
+    assert (kept.best_epoch, kept.validation_cider) == (best_epoch, max(scores))
 
 
 def test_no_epochs_go_straight_to_the_last_phase(train, work, tiny_model):

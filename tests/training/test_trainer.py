@@ -69,6 +69,19 @@ def test_a_run_keeps_its_gate_penalty_until_it_is_given_another(train, work):
     assert penalties == [0.5, 0.5, 0.2]
 
 
+def test_a_run_outlives_a_changed_default_but_not_a_setting_that_is_taken_back(train, work):
+    train(epochs=1, clip_norm=2)
+    record = work / "runs/default/run.json"
+    content = json.loads(record.read_text())
+    content["train"]["label_smoothing"], content["model"]["gate_size"] = 0.3, 7  # As if these had been the defaults.
+    record.write_text(json.dumps(content))
+    with pytest.raises(InputError, match="trained with clip norm 2.0, not 1.0[.]"):
+        train(epochs=2)
+    train(epochs=2, clip_norm=2)
+    run = TrainingRun.load(str(record))
+    assert (len(run.epochs), run.train.label_smoothing, run.model.gate_size) == (2, 0.3, 7)
+
+
 def test_another_batch_size_resumes_at_the_same_share_of_the_epoch(train):
     with pytest.raises(KeyboardInterrupt):
         train(stop_at(2), checkpoint_minutes=0)

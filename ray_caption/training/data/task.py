@@ -13,7 +13,7 @@ from ray_caption.training.data.stores import Indices, InputStore
 
 @dataclass(frozen=True)
 class TrainingTask:
-    """One phase of one run. `uris`, `captions`, `topics`, `weights` and `store` have an entry for each image."""
+    """One run. `uris`, `captions`, `topics`, `weights` and `store` have an entry for each image."""
 
     run: TrainingRun
     folder: str
@@ -32,5 +32,7 @@ class TrainingTask:
     """Some of the decoder's first weights."""
     backbone: BackboneFiles | None = None
     """The backbone that is or was fine-tuned. The store then holds pixels."""
+    is_first: bool = True
+    """It follows no earlier phase."""
     until: int | None = None
     """Pause after this epoch."""

@@ -20,10 +20,16 @@ class TrainStep:
     """Forward, backward and update. DistributedDataParallel averages the gradients during the backward pass."""
 
     def __init__(
-        self, decoder: nn.Module, optimizer: torch.optim.Optimizer, settings: TrainSettings, dtype: torch.dtype
+        self,
+        decoder: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        settings: TrainSettings,
+        dtype: torch.dtype,
+        smooths_labels: bool = True,
     ) -> None:
         self.network, self._ddp = decoder, collectives.wrap_in_ddp(decoder)
         self.optimizer, self._settings, self._dtype = optimizer, settings, dtype
+        self._smoothing = settings.label_smoothing if smooths_labels else 0
         self._device = next(decoder.parameters()).device
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=dtype == torch.float16)
         if self._device.type == "cpu":
@@ -37,7 +43,7 @@ class TrainStep:
         mean_words = collectives.all_reduce_sum(words.clone()) / collectives.world_size()
         self.optimizer.zero_grad()
         with autocast(self._device, self._dtype):
-            loss = summed_loss(self._ddp, batch, self._settings.label_smoothing)
+            loss = summed_loss(self._ddp, batch, self._smoothing)
         self.scaler.scale(loss / mean_words).backward()
         self.scaler.unscale_(self.optimizer)
         nn.utils.clip_grad_norm_(self._ddp.parameters(), self._settings.clip_norm)

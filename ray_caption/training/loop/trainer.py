@@ -4,21 +4,23 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ray_caption.artifacts.model_folder import DESCRIPTION_FILE, ModelDescription, StoredModel
 from ray_caption.artifacts.training_run import (
     CHECKPOINT_FILE,
     CURVES_FOLDER,
-    MODEL_FOLDER,
     PAUSE_FILE,
     RUN_FILE,
     Epoch,
     EpochProgress,
     TrainingRun,
+    own_model_folder,
 )
 from ray_caption.errors import RayCaptionError
 from ray_caption.models.devices import float_type, type_name
@@ -61,7 +63,7 @@ def train_model(task: TrainingTask, reader: WindowReader, device: torch.device, 
     trainer = Trainer(task, device, callbacks)
     run, settings = trainer.run, task.run.train
     rank, world_size = collectives.rank(), collectives.world_size()
-    epochs_left = range(len(run.epochs), min(settings.epochs, task.until or settings.epochs))
+    epochs_left = range(len(run.epochs), min(run.planned_epochs, task.until or run.planned_epochs))
     plans = [
         shuffled_windows(task.store, task.training, settings.batch_size, (settings.seed, epoch), rank, world_size)
         for epoch in epochs_left
@@ -70,7 +72,8 @@ def train_model(task: TrainingTask, reader: WindowReader, device: torch.device, 
     if plans:
         plans[0] = skip(plans[0], run.under_way.steps_done(steps_per_epoch))
     validation = ordered_windows(np.array_split(task.validation, world_size)[rank], VALIDATION_BATCH)
-    validates_start = bool(settings.start_from) and not run.epochs and not run.under_way.share
+    has_start = task.is_first and bool(settings.start_from)
+    validates_start = has_start and not run.epochs and not run.under_way.share
 
     # One stream serves all the epochs, so the next window is always on its way.
     windows = list(validation) if validates_start else []
@@ -84,6 +87,8 @@ def train_model(task: TrainingTask, reader: WindowReader, device: torch.device, 
 
     if validates_start:
         run.cider_at_start, _ = validate(trainer.networks, task, batches_of(validation), trainer.validation_dtype)
+    if has_start and task.initial and rank == 0 and (run.start_is_best or not run.epochs):
+        trainer.keep_start()
     for plan in plans:
         if run.finished:
             break
@@ -112,14 +117,20 @@ class Trainer:
         torch.manual_seed(settings.seed)
         self.networks = build_networks(task, device)
         optimizer = make_optimizer(self.networks.trained, settings)
-        self._train_step = TrainStep(self.networks.trained, optimizer, settings, dtype)
+        self._train_step = TrainStep(self.networks.trained, optimizer, settings, dtype, not self._phase.has_reward)
         restored = restore_checkpoint(files.join(task.folder, CHECKPOINT_FILE), self._train_step) or task.run
         self.run = task.run.with_progress_of(restored)
+        self._schedule, self._model_folder = self._phase.schedule(settings), own_model_folder(task.folder)
         self._objective = self._phase.objective(task, self.networks.model, dtype)
         self._tensorboard = TensorBoardWriter(files.join(task.folder, CURVES_FOLDER))
         self._last_saved = self._last_logged = time.monotonic()
         if collectives.rank() == 0:
             callbacks.on_start(type_name(dtype))
+
+    def keep_start(self) -> None:
+        """The starting model is epoch 0: it is the run's model until an epoch validates as well."""
+        start = build_networks(replace(self._task, backbone=None), torch.device("cpu"))
+        self._save_model(start.to_stored(self.run.cider_at_start), epoch=0)
 
     def train_epoch(self, batches: Iterable[tuple[Indices, Tensor]], steps: int) -> None:
         settings, epoch, networks = self.run.train, len(self.run.epochs), self.networks
@@ -130,9 +141,9 @@ class Trainer:
             # Seeding each step anew makes a resumed run draw what an unbroken one would have.
             random = np.random.default_rng((settings.seed, epoch, step, collectives.rank()))
             torch.manual_seed(int(random.integers(2**62)))
-            rate = lr_at(epoch + step / steps, settings)
+            rate = lr_at(epoch + step / steps, self._schedule)
             set_lr(self._train_step.optimizer, rate)
-            if not settings.start_from:
+            if self._task.is_first and not settings.start_from:
                 networks.model.decoder.warm_up(epoch + step / steps, settings)
             batch = self._objective(images, inputs if self._phase.trains_backbone else networks.grids(inputs))
             totals += self._train_step(batch)
@@ -141,7 +152,7 @@ class Trainer:
                 self._log_and_checkpoint(collectives.all_reduce_sum(totals), recent, step + 1, steps, rate)
                 totals, recent = torch.zeros_like(totals), []
             if collectives.rank() == 0:
-                self._callbacks.on_step(epoch * steps + step + 1, settings.epochs * steps)
+                self._callbacks.on_step(epoch * steps + step + 1, self.run.planned_epochs * steps)
 
     def _log_and_checkpoint(
         self, totals: Tensor, recent: list[tuple[Indices, float]], done: int, steps: int, rate: float
@@ -177,14 +188,24 @@ class Trainer:
             waiting_seconds=waiting_seconds,
         )
         run.epochs.append(epoch)
-        run.under_way, self._last_logged = EpochProgress(), now
+        run.under_way, run.compared, self._last_logged = EpochProgress(), False, now
         if collectives.rank() == 0:
             self._tensorboard.add(self._images_seen(), {"validation/CIDEr": score})
             # The checkpoint marks the epoch as done, so it is written after the model.
-            if run.best_epoch == len(run.epochs):
-                self.networks.to_stored(score).save(files.join(self._task.folder, MODEL_FOLDER))
+            if run.best_epoch == len(run.epochs) and not (run.start_is_best and self._holds_start()):
+                self._save_model(self.networks.to_stored(score), len(run.epochs))
             self._save()
             self._callbacks.on_epoch(run)
+
+    def _holds_start(self) -> bool:
+        held = ModelDescription.find(files.join(self._model_folder, DESCRIPTION_FILE))
+        return held is not None and held.is_its_start
+
+    def _save_model(self, model: StoredModel, epoch: int) -> None:
+        described = model.description.model_copy(
+            update={"training": model.description.training | {"best_epoch": epoch}}
+        )
+        replace(model, description=described).save(self._model_folder)
 
     def _images_seen(self) -> int:
         return round((len(self.run.epochs) + self.run.under_way.share) * len(self._task.training))
@@ -204,7 +225,7 @@ class Trainer:
         else:
             setting = self._phase.rate_setting
             cause = f"The inputs are sound, so the rate of {rate:.2g} blew the weights up: lower train.{setting}."
-        best = f" The model of epoch {run.best_epoch} is kept in {files.join(task.folder, MODEL_FOLDER)}."
+        best = f" The model of epoch {0 if self._holds_start() else run.best_epoch} is kept in {self._model_folder}."
         raise RayCaptionError(
             f"The loss became NaN or infinite by step {step} of epoch {len(run.epochs) + 1}. {cause}"
             + (best if run.epochs else "")

@@ -1,6 +1,6 @@
-"""A run's phases: on frozen features, then perhaps fine-tuning, then perhaps self-critical training.
+"""A chain of runs: on frozen features, then perhaps fine-tuning, then perhaps self-critical training.
 
-The last phase lives in the run's own folder. Each earlier one is a run of its own, `NAME.PHASE`.
+Each is a run with its own folder, and starts from the best model of the one before. The best of all is `NAME/model`.
 """
 
 from collections.abc import Callable
@@ -8,8 +8,14 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from ray_caption.artifacts.backbone_files import fetch_pinned_backbone
-from ray_caption.artifacts.model_folder import load_model
-from ray_caption.artifacts.training_run import HOW_TO_RESTART, MODEL_FOLDER, RUN_FILE, TrainingRun
+from ray_caption.artifacts.model_folder import describe_model, load_model
+from ray_caption.artifacts.training_run import (
+    MODEL_FOLDER,
+    RUN_FILE,
+    SET_ASIDE_FOLDER,
+    TrainingRun,
+    own_model_folder,
+)
 from ray_caption.errors import InputError
 from ray_caption.models.backbone import Backbone
 from ray_caption.progress import log
@@ -18,68 +24,71 @@ from ray_caption.storage.documents import fingerprint
 from ray_caption.training.data.stores import PixelStore
 from ray_caption.training.data.task import TrainingTask
 from ray_caption.training.loop.fine_tuning import tuned_parameters
-from ray_caption.training.loop.phases import PHASES, Frozen, Phase, phases_of
-from ray_caption.training.runs.resume import delete_progress, move_progress, resume, stored_run
+from ray_caption.training.loop.phases import Phase, phases_of
+from ray_caption.training.runs.resume import delete_progress, place_phases, resume, stored_run
 from ray_caption.training.runs.task_builder import first_embeddings
 
 Execute = Callable[[TrainingTask], None]
 """Runs the training loop on a task, somewhere."""
 
 
-def run_phases(whole: TrainingTask, execute: Execute, finish: Execute = lambda task: None) -> TrainingRun:
-    """Do what is left of each phase, and return the last one's record. The caller holds the run's folder.
+def run_phases(whole: TrainingTask, execute: Execute) -> TrainingRun:
+    """Do what is left of each phase, and put the best model in the task's folder. The caller holds that folder.
 
-    `finish` is given an earlier phase whose model beats the next one's, as users will want that model.
+    Returns the record of the run that made that model.
     """
     settings = whole.run.train
     phases = phases_of(settings)
-    folders = {phase: f"{whole.folder}.{phase.name}" for phase in phases[:-1]} | {phases[-1]: whole.folder}
     if any(phase.trains_backbone for phase in phases):  # Refuse a wrong layer now, not after the first phase.
         tuned_parameters(Backbone(fetch_pinned_backbone(whole.description.backbone)), settings.fine_tune_layers)
-    _make_room(whole, folders)
+    folders = place_phases(whole.folder, settings)
 
-    runs: list[TrainingRun] = []
-    for place, phase in enumerate(phases):
-        task, is_last = _phase_task(whole, phase, folders), phase == phases[-1]
-        with nullcontext() if is_last else lock.hold(task.folder):
+    runs: dict[str, TrainingRun] = {}
+    for phase, folder, before, after in zip(phases, folders, [None, *folders], [*folders[1:], None], strict=False):
+        task = _phase_task(whole, phase, folder, before)
+        with nullcontext() if folder == whole.folder else lock.hold(folder):
             # `overwrite` spares an earlier phase that would come out the same.
-            afresh = settings.overwrite and (is_last or not _can_resume(task))
+            afresh = settings.overwrite and (after is None or not _can_resume(task))
             run = task.run if afresh else resume(task)
             # Once the next phase has begun, a better model here would only cut it off from its start.
-            if is_last or settings.overwrite or not (run.epochs and stored_run(folders[phases[place + 1]])):
+            if settings.overwrite or not (after and run.epochs and stored_run(after)):
                 run = _train(replace(task, run=run), afresh, execute)
-        if runs and (run.best_cider or 0) < (runs[-1].best_cider or 0):
-            better = _phase_task(whole, phases[place - 1], folders)
-            log.warning("The model in %s validates better than this phase's.", better.folder)
-            with lock.hold(better.folder):
-                finish(better)
-        if not runs and run.cider_at_start and (run.best_cider or 0) < run.cider_at_start:
-            log.warning(
-                "No epoch validates as well as the start, %s (CIDEr %.3f). Keep that model, or try a lower rate.",
-                settings.start_from,
-                run.cider_at_start,
-            )
-        runs.append(run)
-    return runs[-1]
+        runs[folder] = run
+    if not (all(run.compared for run in runs.values()) and _makers(whole.folder, runs)):
+        _keep_best(whole.folder, runs)
+    return _makers(whole.folder, runs)[-1]
 
 
-def _make_room(whole: TrainingTask, folders: dict[Phase, str]) -> None:
-    """When a run gains a phase, what it has learned so far moves to the folder of an earlier phase."""
-    try:
-        stored = stored_run(whole.folder)
-    except InputError:  # Its record is damaged.
-        if whole.run.train.overwrite:
-            return
-        raise
-    if stored is None:
-        return
-    last, wanted = PHASES[stored.phase], list(folders)
-    if last in wanted[:-1] and _can_resume(replace(_phase_task(whole, last, folders), folder=whole.folder)):
-        move_progress(whole.folder, folders[last])
-        return
-    changed = set(phases_of(stored.train)) ^ set(wanted)
-    if changed - {PHASES[Frozen.name]} and not whole.run.train.overwrite:
-        raise InputError(f"{whole.folder} ends with {last.title} under other settings. {HOW_TO_RESTART}")
+def best_model_folder(run_folders: list[str]) -> str:
+    """Of these runs' own models, the one that validates best. The later one wins a tie."""
+    return max(map(own_model_folder, reversed(run_folders)), key=lambda model: describe_model(model).cider or 0)
+
+
+def _makers(home: str, runs: dict[str, TrainingRun]) -> list[TrainingRun]:
+    """The runs whose own model is the one in `home/model`."""
+    kept = describe_model(files.join(home, MODEL_FOLDER))
+    return [run for folder, run in runs.items() if describe_model(own_model_folder(folder)) == kept]
+
+
+def _keep_best(home: str, runs: dict[str, TrainingRun]) -> None:
+    """Copy the best model to `home/model`. The model of the run that lives in `home` is set aside, and never lost."""
+    best, target = best_model_folder(list(runs)), files.join(home, MODEL_FOLDER)
+    if best != own_model_folder(list(runs)[-1]):
+        log.warning("The last phase did not help: %s validates better, so it is the model that is kept.", best)
+    model = load_model(best)
+    if model.description.is_its_start:
+        log.warning(
+            "No epoch validates as well as the start, %s (CIDEr %.3f), so its weights are kept. Try a lower rate.",
+            runs[home].train.start_from,
+            model.description.cider,
+        )
+    if best != target:
+        if own_model_folder(home) == target:
+            load_model(target).save(files.join(home, SET_ASIDE_FOLDER))
+        model.save(target)
+    for folder, run in runs.items():
+        if not run.compared:
+            run.model_copy(update={"compared": True}).save(files.join(folder, RUN_FILE))
 
 
 def _train(task: TrainingTask, afresh: bool, execute: Execute) -> TrainingRun:
@@ -102,21 +111,17 @@ def _can_resume(task: TrainingTask) -> bool:
     return True
 
 
-def _phase_task(whole: TrainingTask, phase: Phase, folders: dict[Phase, str]) -> TrainingTask:
-    """The phase's own task. It starts from the best model of the phase before, which must exist."""
-    settings, data = whole.run.train, whole.run.data
-    task = replace(whole, folder=folders[phase])
-    place = list(folders).index(phase)
-    if place > 0:
-        start = load_model(files.join(list(folders.values())[place - 1], MODEL_FOLDER))
+def _phase_task(whole: TrainingTask, phase: Phase, folder: str, before: str | None) -> TrainingTask:
+    """The task of one run. It starts from the best model of the run in `before`, which must exist."""
+    task, data = replace(whole, folder=folder, is_first=before is None), whole.run.data
+    if before:
+        start = load_model(own_model_folder(before))
         task = replace(task, initial=start.part("decoder."), backbone=start.tuned_backbone())
         data = fingerprint(data, start.id)
     if phase.trains_backbone:
         task = replace(task, backbone=fetch_pinned_backbone(whole.description.backbone))
     if task.backbone:
         task = replace(task, store=PixelStore(task.uris, task.backbone.spec.preprocessing))
-    architecture = phase.architecture(whole.run.model, settings)
-    run = whole.run.model_copy(
-        update={"phase": phase.name, "data": data, "model": architecture, "train": phase.loop_settings(settings)}
-    )
+    architecture = phase.architecture(whole.run.model, whole.run.train)
+    run = whole.run.model_copy(update={"phase": phase.name, "data": data})
     return replace(task, run=run, description=task.description.model_copy(update={"settings": architecture}))

@@ -1,12 +1,16 @@
-"""What a run's folder holds so far, and whether a task may go on from it."""
+"""Where a chain's runs lie, what they hold so far, and whether a task may go on from that."""
 
-from ray_caption.artifacts.model_folder import DESCRIPTION_FILE, MODEL_FILES
+from typing import Any
+
+from ray_caption.artifacts.model_folder import DESCRIPTION_FILE
 from ray_caption.artifacts.training_run import (
     CHECKPOINT_FILE,
     CURVES_FOLDER,
+    EPOCHS_SETTING,
     HOW_TO_RESTART,
     MODEL_FOLDER,
     RUN_FILE,
+    SET_ASIDE_FOLDER,
     TrainingRun,
 )
 from ray_caption.config.parsing import differences
@@ -14,45 +18,65 @@ from ray_caption.config.settings import ModelSettings, TrainSettings
 from ray_caption.errors import InputError
 from ray_caption.storage import files
 from ray_caption.training.data.task import TrainingTask
-from ray_caption.training.loop.phases import PHASES
+from ray_caption.training.loop.phases import PHASES, Frozen, phases_of
 
 MAY_CHANGE_FREELY = {"name", "workers", "precision", "checkpoint_minutes", "overwrite"}
-# The topics and the starting model are compared by what they hold, in `TrainingRun.data`.
-_MAY_CHANGE = {
-    "batch_size",
-    "epochs",
-    "fine_tune_epochs",
-    "self_critical_epochs",
-    "patience",
-    "topic_set",
-    "start_from",
-}
-_NEVER_KEPT = {"topic_set", "start_from", "fine_tune_epochs", "self_critical_epochs"}
-_MODEL_FILES = [files.join(MODEL_FOLDER, name) for name in MODEL_FILES]
+"""They do not shape the model, so they are not recorded with it."""
+_PART_OF_DATA = {"topic_set", "start_from"}
+"""These are compared by what they hold, in `TrainingRun.data`."""
+_MAY_CHANGE = {"batch_size", "patience", *EPOCHS_SETTING.values()}
 
 
 def stored_run(folder: str) -> TrainingRun | None:
     """The folder's run, if it has got far enough to be worth keeping."""
-    kept = [files.join(folder, CHECKPOINT_FILE), files.join(folder, MODEL_FOLDER, DESCRIPTION_FILE)]
-    return TrainingRun.find(files.join(folder, RUN_FILE)) if any(map(files.stat, kept)) else None
+    path = files.join(folder, RUN_FILE)
+    if files.stat(files.join(folder, CHECKPOINT_FILE)):
+        return TrainingRun.find(path)
+    run = TrainingRun.find(path) if files.stat(files.join(folder, MODEL_FOLDER, DESCRIPTION_FILE)) else None
+    return run if run and run.epochs else None
+
+
+def phase_folders(home: str) -> list[str]:
+    """Wherever a run of this chain could be."""
+    return [*(f"{home}.{name}" for name in PHASES), home]
+
+
+def place_phases(home: str, settings: TrainSettings) -> list[str]:
+    """The folder of each phase's run. `home` is the last one's, unless another is there. The rest are `home.PHASE`."""
+    wanted = [phase.name for phase in phases_of(settings)]
+    try:
+        stored = stored_run(home)
+    except InputError:  # Its record is damaged.
+        if not settings.overwrite:
+            raise
+        stored = None
+    if stored and not settings.overwrite:
+        # Phases may be added at the end. One that has begun keeps its place, as the next starts from it.
+        later = [phase.name for phase in phases_of(stored.train) if phase.name != Frozen.name]
+        begun = [name for name in later if name == stored.phase or stored_run(f"{home}.{name}")]
+        if stored.phase not in wanted or [name for name in wanted if name != Frozen.name][: len(begun)] != begun:
+            last = PHASES[begun[-1] if begun else stored.phase]
+            raise InputError(f"{home} ends with {last.title} under other settings. {HOW_TO_RESTART}")
+    at_home = stored.phase if stored and stored.phase in wanted else wanted[-1]
+    return [home if name == at_home else f"{home}.{name}" for name in wanted]
 
 
 def chosen_keys(asked: ModelSettings, settings: TrainSettings) -> list[str]:
     return [*(f"model.{name}" for name in asked.given()), *(f"train.{name}" for name in settings.given())]
 
 
-def with_settings_of(
-    begun: TrainingRun, asked: ModelSettings, settings: TrainSettings
-) -> tuple[ModelSettings, TrainSettings]:
-    """What was left to its default, then and now, stays as the run has it. So a changed default stops no run."""
-    model = {
-        name: value
-        for name, value in begun.model
-        if f"model.{name}" not in begun.chosen or name in begun.model.free_within_a_run()
-    }
-    skipped = MAY_CHANGE_FREELY | _NEVER_KEPT | PHASES[begun.phase].unread_settings()
-    train = {name: value for name, value in begun.train if f"train.{name}" not in begun.chosen and name not in skipped}
-    return asked.model_copy(update=model | asked.given()), settings.model_copy(update=train | settings.given())
+def kept_settings(begun: list[TrainingRun]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `model` and `train` values that these runs keep unless others are given, even if a default changes."""
+    model: dict[str, Any] = {}
+    train: dict[str, Any] = {}
+    for run in begun:
+        defaults = {name for name, _ in run.model if f"model.{name}" not in run.chosen}
+        if run.train.start_from:  # The start brings the rest.
+            defaults &= run.model.free_of_weights()
+        model |= {name: getattr(run.model, name) for name in defaults | run.model.free_within_a_run()}
+        skipped = MAY_CHANGE_FREELY | _PART_OF_DATA | PHASES[run.phase].unread_settings()
+        train |= {name: value for name, value in run.train if name not in skipped and f"train.{name}" not in run.chosen}
+    return model, train
 
 
 def resume(task: TrainingTask) -> TrainingRun:
@@ -65,12 +89,7 @@ def resume(task: TrainingTask) -> TrainingRun:
     if (stored.data, stored.phase) != (task.run.data, task.run.phase):
         start = ", or from another model" if task.initial or stored.train.start_from else ""
         raise InputError(f"{task.folder} was trained on other images, captions or topics{start}. {HOW_TO_RESTART}")
-    before, now = (
-        run.model.model_dump(exclude=run.model.free_within_a_run())
-        | run.train.model_dump(exclude=_MAY_CHANGE | MAY_CHANGE_FREELY)
-        for run in (stored, task.run)
-    )
-    changed = differences(before, now)
+    changed = differences(_fixed_settings(stored), _fixed_settings(task.run))
     if changed:
         raise InputError(f"{task.folder} was trained with {changed}. {HOW_TO_RESTART}")
     run = task.run.with_progress_of(stored)
@@ -79,19 +98,16 @@ def resume(task: TrainingTask) -> TrainingRun:
     return run
 
 
+def _fixed_settings(run: TrainingRun) -> dict[str, Any]:
+    """Those that must stay the same from the run's first step to its last."""
+    phase = PHASES[run.phase]
+    model = phase.architecture(run.model, run.train).model_dump(exclude=run.model.free_within_a_run())
+    free = MAY_CHANGE_FREELY | _PART_OF_DATA | _MAY_CHANGE | phase.unread_settings()
+    return model | run.train.model_dump(exclude=free)
+
+
 def delete_progress(folder: str) -> None:
-    """The model stays, until the first epoch of the new start replaces it."""
+    """`model/` stays, until the new run replaces it."""
     files.delete(files.join(folder, CHECKPOINT_FILE))
-    files.delete_folder(files.join(folder, CURVES_FOLDER))
-
-
-def move_progress(source: str, target: str) -> None:
-    if stored_run(target) not in (None, stored_run(source)):
-        raise InputError(f"{source} would move to {target}, which holds another run. Use another `name`.")
-    curves = [files.join(CURVES_FOLDER, name) for name in files.list_names(files.join(source, CURVES_FOLDER))]
-    for name in (*curves, *_MODEL_FILES, CHECKPOINT_FILE, RUN_FILE):
-        if files.stat(files.join(source, name)):
-            files.write_bytes(files.join(target, name), files.read_bytes(files.join(source, name)))
-    delete_progress(source)
-    for name in _MODEL_FILES:
-        files.delete(files.join(source, name))
+    for name in (CURVES_FOLDER, SET_ASIDE_FOLDER):
+        files.delete_folder(files.join(folder, name))

@@ -2,19 +2,22 @@
 
 from typing import NamedTuple
 
-from ray_caption.artifacts.model_folder import ModelDescription, load_model, retired_models
+from ray_caption.artifacts.model_folder import DESCRIPTION_FILE, Ancestor, ModelDescription, load_model
+from ray_caption.artifacts.training_run import own_model_folder
 from ray_caption.config.decoders import DecoderSettings
 from ray_caption.config.parsing import differences
 from ray_caption.config.settings import ModelSettings, TrainSettings
 from ray_caption.errors import InputError
+from ray_caption.storage import files
 
 
 class Start(NamedTuple):
-    name: str
-    id: str
+    """The model that `train.start_from` names."""
+
+    ancestor: Ancestor
     description: ModelDescription
     decoder: bytes | None
-    """None for a retired model. A run that began from one has the weights in its checkpoint."""
+    """None once the name means another model. The run then has the weights in its checkpoint."""
 
     def architecture(self, asked: ModelSettings) -> DecoderSettings:
         """This model's own, with those changes that its weights allow."""
@@ -33,10 +36,13 @@ def load_start(settings: TrainSettings) -> Start | None:
     if settings.word_vectors:
         raise InputError(f"{name} brings its own embeddings. Leave out train.word_vectors.")
     if model.tuned_backbone():
-        raise InputError(f"{name} reads a fine-tuned backbone, not stored grids. Start from its run NAME.frozen.")
-    return Start(name, model.id, model.description, model.part("decoder."))
+        raise InputError(f"{name} reads a fine-tuned backbone, not stored grids. Start from its run's frozen phase.")
+    return Start(model.description.as_ancestor(name, model.id), model.description, model.part("decoder."))
 
 
-def retired_starts(name: str | None) -> list[Start]:
-    """What this name meant in earlier releases."""
-    return [Start(name, key, described, None) for key, described in retired_models(name).items()] if name else []
+def recorded_start(run_folder: str, architecture: DecoderSettings) -> Start | None:
+    """The start of a run that has begun, as far as the run's own model tells. That is all that it needs to resume."""
+    own = ModelDescription.find(files.join(own_model_folder(run_folder), DESCRIPTION_FILE))
+    if own is None or own.started_from is None:
+        return None
+    return Start(own.started_from, own.model_copy(update={"settings": architecture}), None)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import safetensors.numpy
 
-from ray_caption.artifacts.model_folder import ModelDescription
+from ray_caption.artifacts.model_folder import ModelDescription, bundled_models
 from ray_caption.artifacts.training_run import TrainingRun
 from ray_caption.artifacts.workdir import TopicSet, WorkDir
 from ray_caption.config.settings import ModelSettings, TrainSettings
@@ -20,9 +20,8 @@ from ray_caption.text.vocabulary import Vocabulary
 from ray_caption.text.word_vectors import read_word_vectors
 from ray_caption.training.data.examples import Examples, load_examples
 from ray_caption.training.data.task import TrainingTask
-from ray_caption.training.loop.phases import phase_folders
-from ray_caption.training.runs.resume import MAY_CHANGE_FREELY, chosen_keys, stored_run, with_settings_of
-from ray_caption.training.runs.start import Start, load_start, retired_starts
+from ray_caption.training.runs.resume import MAY_CHANGE_FREELY, chosen_keys, kept_settings, place_phases, stored_run
+from ray_caption.training.runs.start import Start, load_start, recorded_start
 
 
 def make_task(
@@ -30,32 +29,63 @@ def make_task(
 ) -> tuple[TrainingTask, Examples]:
     """The task of a whole run, and the examples that it was made from. A trial gives its own `run_folder`."""
     run_folder, chosen = run_folder or folder.run_folder(settings.name), chosen_keys(asked, settings)
-    for begun in filter(None, map(stored_run, [] if settings.overwrite else phase_folders(run_folder))):
-        asked, settings = with_settings_of(begun, asked, settings)
-    task, examples = _make_task(folder, asked, settings)
+    places = [] if settings.overwrite else place_phases(run_folder, settings)
+    begun = {place: run for place in places if (run := stored_run(place))}
+    start = load_start(settings)
+    if start and begun and (resumed := _with_replaced_start(folder, settings, start, begun)):
+        examples, topics_id, start = resumed
+    else:
+        examples, topics_id = _latest_examples(folder, settings)
+        if start and begun and _left_nothing_to_resume(begun, data_fingerprint(folder, examples, topics_id, start)):
+            log.warning("%s or the data has changed during the first epoch, which starts again.", settings.start_from)
+            begun, settings = {}, settings.model_copy(update={"overwrite": True})
+    model, train = kept_settings([run for run in begun.values() if bool(run.train.start_from) == bool(start)])
+    asked = asked.model_copy(update=model | asked.given())
+    task = _build(folder, examples, topics_id, start, asked, settings.model_copy(update=train | settings.given()))
     return replace(task, folder=run_folder, run=task.run.model_copy(update={"chosen": chosen})), examples
 
 
-def _make_task(folder: WorkDir, architecture: ModelSettings, settings: TrainSettings) -> tuple[TrainingTask, Examples]:
-    # A run that began from a bundled model goes on as it began, though a later release has replaced that model.
-    for start in [] if settings.overwrite else retired_starts(settings.start_from):
-        begun = next(filter(None, map(stored_run, phase_folders(folder.run_folder(settings.name)))), None)
-        if begun and settings.topic_set in (None, begun.topic_set):
-            examples = load_examples(folder, _topic_set(folder, begun.topic_set).features)
-            if begun.data == data_fingerprint(folder, examples, begun.topic_set, start):
-                return _build(folder, examples, begun.topic_set, start, architecture, settings), examples
-
+def _latest_examples(folder: WorkDir, settings: TrainSettings) -> tuple[Examples, str]:
+    """The examples, and the id of their topic set."""
     topics_id = settings.topic_set or folder.require_latest("topics", settings.start_from)
     features_id = _topic_set(folder, topics_id).features
     if not settings.topic_set and features_id != folder.latest("features"):
         raise InputError(f"The topics in {folder.path} are from other features. Run: ray-caption topics {folder.path}")
-    examples = load_examples(folder, features_id)
-    return _build(folder, examples, topics_id, load_start(settings), architecture, settings), examples
+    return load_examples(folder, features_id), topics_id
+
+
+def _with_replaced_start(
+    folder: WorkDir, settings: TrainSettings, named: Start, begun: dict[str, TrainingRun]
+) -> tuple[Examples, str, Start] | None:
+    """When a bundled name has come to mean other weights, a run goes on with the topics and words that it has."""
+    place, first = next(iter(begun.items()))
+    if not _starts_from_bundled(first) or first.train.start_from != settings.start_from:
+        return None
+    start = recorded_start(place, list(begun.values())[-1].model)
+    if start is None or start.ancestor.id == named.ancestor.id or settings.topic_set not in (None, first.topic_set):
+        return None
+    examples = load_examples(folder, _topic_set(folder, first.topic_set).features)
+    if first.data != data_fingerprint(folder, examples, first.topic_set, start):
+        return None
+    return examples, first.topic_set, start
+
+
+def _left_nothing_to_resume(begun: dict[str, TrainingRun], data: str) -> bool:
+    """Without a model, a checkpoint does not say which words its rows stand for. Only the same start can tell."""
+    place, first = next(iter(begun.items()))
+    is_changed = _starts_from_bundled(first) and first.data != data
+    return is_changed and not first.epochs and recorded_start(place, first.model) is None
+
+
+def _starts_from_bundled(run: TrainingRun) -> bool:
+    return run.train.start_from in bundled_models()
 
 
 def data_fingerprint(folder: WorkDir, examples: Examples, topics_id: str, start: Start | None) -> str:
     """Of all that a run learns from. A run resumes only while it stays the same."""
-    return fingerprint(examples.fingerprint(), topics_id, folder.vocabulary().words, *([start.id] if start else []))
+    return fingerprint(
+        examples.fingerprint(), topics_id, folder.vocabulary().words, *([start.ancestor.id] if start else [])
+    )
 
 
 def _topic_set(folder: WorkDir, topics_id: str) -> TopicSet:
@@ -81,7 +111,7 @@ def _build(
     # Topics share the word embeddings, so each needs an id.
     words, nouns, names = [*prepared.words, *topic_set.words], prepared.nouns, prepared.names
     if start:
-        folder.check_model_reads(topic_set.features, start.description, start.name)
+        folder.check_model_reads(topic_set.features, start.description, start.ancestor.name)
         words, nouns = start.description.vocabulary + words, start.description.nouns + nouns
         names = start.description.names + names  # Of two spellings, the later one counts.
     architecture = start.architecture(asked) if start else asked.architecture()
@@ -100,7 +130,7 @@ def _build(
         names=list(dict.fromkeys(names)),
         teachers=prepared.teachers,
         datasets=Counter(examples.images[image].image_id.partition("/")[0] for image in training),
-        started_from=start.description.as_ancestor(start.name, start.id) if start else None,
+        started_from=start.ancestor if start else None,
         topics_from=topic_set.lender,
     )
     topics, given = stored_topics(folder, topics_id, examples), topic_set.extractor.given
