@@ -17,4 +17,8 @@ def run_here(on_step, search):
     for stage in (caption, extract, topics, train, tune):
         stage.RayExecutor = Here
     tune.search_on_cluster = lambda study, run, _: search(study.next_trial, run, Here().train, study.record_result)
+
+
+def skip_compiling():
+    """A real backbone starts sooner in plain torch."""
     grid_encoder.compile_backbone = lambda source, *_: grid_encoder.torch_encoder(source, CPU, torch.float32)

@@ -30,4 +30,8 @@ def run_here(on_step, search):
     topics.learn_topics_on_cluster = lambda task, on_progress: learn_topics(task, CPU, on_progress)
     train.train_on_cluster = train_here
     tune.search_on_cluster = lambda director, run, _: search(director.next_trial, run, train_here, director.hear)
-    grids.compile_backbone = lambda source, *_: grids.torch_encoder(source, CPU, torch.float32)  # It starts sooner.
+
+
+def skip_compiling():
+    """A real backbone starts sooner in plain torch."""
+    grids.compile_backbone = lambda source, *_: grids.torch_encoder(source, CPU, torch.float32)

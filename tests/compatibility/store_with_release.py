@@ -52,6 +52,7 @@ def with_tiny_models():
 
 
 def with_the_bundled_models():
+    adapter.skip_compiling()
     ray_caption.caption("data/photos", "named", model="siglip", limit=2, precision="float32")
     ray_caption.caption("data/photos", "unnamed", limit=1, precision="float32")
     ray_caption.caption("data/photos", "faster", model="resnet50", limit=2, precision="float32")
@@ -61,6 +62,7 @@ def with_the_bundled_models():
 
 
 release, scenario, folder = sys.argv[1:]
-importlib.import_module(f"release_{release}").run_here(on_step, search)
+adapter = importlib.import_module(f"release_{release}")
+adapter.run_here(on_step, search)
 os.chdir(folder)
 {"tiny": with_tiny_models, "bundled": with_the_bundled_models}[scenario]()
