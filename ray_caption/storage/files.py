@@ -114,6 +114,11 @@ def resolve(path: PathLike) -> str:
     return os.path.join(os.path.realpath(folder), last)
 
 
+def follow_link(path: str) -> str:
+    """The file that a path leads to. Writing there keeps a link in place."""
+    return path if is_remote(path) else os.path.realpath(path)
+
+
 def resolve_writable(path: PathLike) -> str:
     """`resolve` for an output, a work folder or an export."""
     _check_writable(os.fspath(path))

@@ -58,6 +58,7 @@ def publish(path: str, source: BinaryIO) -> None:
     unfinished = os.path.join(folder, f".{secrets.token_hex(8)}{UNFINISHED_SUFFIX}")
     try:
         with open(unfinished, "wb") as file:
+            _inherit_access(file.fileno(), path)
             shutil.copyfileobj(source, file)
             file.flush()
             os.fsync(file.fileno())
@@ -68,7 +69,22 @@ def publish(path: str, source: BinaryIO) -> None:
         delete(unfinished)
 
 
+def _inherit_access(descriptor: int, path: str) -> None:
+    """Give a new file the owner, group and mode of the one that it will replace, before it has any content."""
+    try:
+        old = os.stat(path)
+    except FileNotFoundError:
+        return
+    # Only root may give a file away, and some mounts have neither owners nor modes.
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with suppress(OSError):
+            os.fchown(descriptor, owner, group)
+    with suppress(OSError):
+        os.fchmod(descriptor, modes.S_IMODE(old.st_mode))
+
+
 def move(path: str, new_path: str) -> None:
+    os.makedirs(os.path.dirname(new_path), exist_ok=True)
     os.replace(path, new_path)
 
 
