@@ -10,17 +10,15 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ray_caption.artifacts.export_record import exported_teachers
 from ray_caption.artifacts.recipe import RECIPE_FILE, Recipe
 from ray_caption.errors import InputError
 from ray_caption.progress import log, meter
 from ray_caption.storage import files
-from ray_caption.storage.documents import Document
 from ray_caption.storage.tables import CAPTIONS, PartTable, read_parquet
 
 CONFIDENCE = pa.field("confidence", pa.float32())
 EMBEDDING = pa.field("embedding", pa.list_(pa.float32()))
-TRAINING_SET_FILE = ".ray-caption.json"
-"""Readers of a training set pass over a hidden file."""
 _MAX_SMALL_PARTS = 8
 _DECLARED_AS = b"ray_caption.column"
 """In a field's metadata, it has the name that a model column was declared with. A list's column has none."""
@@ -34,29 +32,14 @@ def is_output(folder: str) -> bool:
     return files.stat(files.join(folder, RECIPE_FILE)) is not None
 
 
-class TrainingSetMark(Document):
-    """The mark of a folder that `export` filled with an output's photos and captions.
-
-    It lets a later export replace this one, and tells `prepare` that the captions are model-labelled.
-    """
-
-    teachers: list[str]
-
-
-def find_mark(dataset: str) -> TrainingSetMark | None:
-    """That of a folder, or of the folder that a shard or a table lies in."""
-    folder = files.parent(dataset) if files.stat(dataset) else dataset
-    return TrainingSetMark.find(files.join(folder, TRAINING_SET_FILE))
-
-
 def teachers_of(datasets: Iterable[str]) -> list[str]:
     """The models that wrote those datasets which are caption outputs, or were exported from one."""
     teachers = set()
     for path in datasets:
         if files.is_folder(path) and is_output(path):
             teachers |= {choice.describe_names() for choice in open_output(path)[1].choices}
-        elif mark := find_mark(path):
-            teachers |= set(mark.teachers)
+        else:
+            teachers |= set(exported_teachers(path))
     return sorted(teachers)
 
 

@@ -22,6 +22,7 @@ RECIPE: list[Migration] = []  # _captions.json
 VOCABULARY: list[Migration] = []  # vocabulary.json
 FEATURES: list[Migration] = []  # _features.json
 TOPICS: list[Migration] = []  # _topics.json
+EXPORT: list[Migration] = []  # .ray-caption.json, and the like beside other exports
 
 _SETTINGS_LIE_IN = {
     "model": [(MODEL, "settings"), (RUN, "model")],
@@ -125,3 +126,9 @@ def _note_a_searchs_chosen_settings(search: Content) -> None:
 def _keep_a_finished_runs_model(run: Content) -> None:
     """The last phase owned `model/`, even if it was worse. Outputs go on with it, so only new epochs replace it."""
     run["compared"] = True
+
+
+@_migrates(EXPORT)
+def _note_that_a_sets_files_are_unlisted(record: Content) -> None:
+    """A training set's record had only its teachers. The next export finds its files by their content."""
+    record["photos"] = None

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ray_caption.artifacts.caption_output import TRAINING_SET_FILE, TrainingSetMark, confidence_column, find_mark
+from ray_caption.artifacts.caption_output import confidence_column
+from ray_caption.artifacts.export_record import TRAINING_SET_FILE, ExportRecord
 from ray_caption.artifacts.recipe import Recipe
 from ray_caption.config.settings import BatchSettings, UrlSettings
 from ray_caption.errors import InputError, RayCaptionError, TemporaryError
@@ -97,7 +98,7 @@ def write_training_set(
     """Write the captioned rows whose photos can be read, in place of an earlier export. Returns how many."""
     if files.stat(dest):
         raise InputError(f"{dest} is a file. Name a folder for the {format} export.")
-    is_earlier_export = find_mark(dest) is not None
+    is_earlier_export = ExportRecord.find(files.join(dest, TRAINING_SET_FILE)) is not None
     if not (overwrite or is_earlier_export) and any(name[0] != "." for name in files.list_names(dest)):
         raise InputError(f"{dest} has files, and is not an earlier export. Use another folder, or `overwrite=True`.")
     left_out = Skipped()
@@ -106,7 +107,7 @@ def write_training_set(
     if first is None:
         why = f": {left_out.describe()}" if left_out.counts else "."
         raise RayCaptionError(f"No captioned photo is left to export, so nothing was written{why}")
-    TrainingSetMark(teachers=[each.describe_names() for each in recipe.choices]).save(
+    ExportRecord(photos=None, teachers=[each.describe_names() for each in recipe.choices]).save(
         files.join(dest, TRAINING_SET_FILE)
     )
     photos, is_written = TRAINING_SETS[format](itertools.chain([first], samples), dest)
