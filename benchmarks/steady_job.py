@@ -1,4 +1,4 @@
-"""The rate of `caption` in the middle of a long job. It also runs with the first release's package.
+"""The rate of `caption` in the middle of a long job.
 
 Loaders decode a thousand photos ahead of the model. A short job would have decoded them all before it was timed.
 So the job gets more photos than are timed, and is stopped early.

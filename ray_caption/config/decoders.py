@@ -16,6 +16,8 @@ class DecoderSettings(Section):
 
     title: ClassVar[str]
     """The decoder's name in a sentence."""
+    warm_up_settings: ClassVar[tuple[str, ...]] = ()
+    """The `train` settings that its network's `warm_up` reads."""
 
     decoder: str
     grid_size: Width = 512
@@ -50,6 +52,7 @@ class SimNetSettings(DecoderSettings):
     """The defaults of the gate, the attentions, the topics and dropout won the search in docs/results.md."""
 
     title = "simNet"
+    warm_up_settings = ("gate_warm_up",)
 
     decoder: Literal["simnet"] = "simnet"
     input_attention: bool = False
@@ -121,6 +124,7 @@ class SemanticAttentionSettings(DecoderSettings):
 
 DECODER_SETTINGS: dict[str, type[DecoderSettings]] = {"simnet": SimNetSettings, "attfcn": SemanticAttentionSettings}
 """By the value of `model.decoder`. The first is the default."""
+WARM_UP_SETTINGS = {name for kind in DECODER_SETTINGS.values() for name in kind.warm_up_settings}
 
 
 def _keys_of_all_decoders() -> Any:

@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 
 from ray_caption.artifacts.training_run import EPOCHS_SETTING, PhaseName
-from ray_caption.config.decoders import DecoderSettings
+from ray_caption.config.decoders import WARM_UP_SETTINGS, DecoderSettings
 from ray_caption.config.settings import TrainSettings
 from ray_caption.errors import InputError
 from ray_caption.models.captioning_model import CaptioningModel
@@ -61,7 +61,7 @@ class Frozen(Phase):
     name = "frozen"
     title = "training"
     rate_setting = "learning_rate"
-    own_settings: ClassVar = {"schedule", "half_life", "label_smoothing", "gate_warm_up"}
+    own_settings: ClassVar = {"schedule", "half_life", "label_smoothing", *WARM_UP_SETTINGS}
 
     def architecture(self, whole: DecoderSettings, settings: TrainSettings) -> DecoderSettings:
         held_back = settings.fine_tune_epochs and not settings.visual_attention_first
