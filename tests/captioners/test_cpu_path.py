@@ -71,9 +71,12 @@ def test_int8_stays_near_on_images_it_was_not_calibrated_on(source, largest_weig
 def test_the_compiled_form_is_reused_and_a_damaged_one_rebuilt(source, cache, monkeypatch, caplog):
     first = grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS).grids()
     (cached,) = cache.iterdir()
-    for damaged in (b"", cached.read_bytes()[:5000]):
+    whole = cached.read_bytes()
+    middle = len(whole) // 2
+    for damaged in (b"", whole[:5000], whole[:middle] + bytes(2**16) + whole[middle + 2**16 :]):
         cached.write_bytes(damaged)
         assert grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS).grids().equal(first)
+        assert cached.read_bytes() != damaged
     monkeypatch.setattr(openvino_backbone, "_convert", fail)
     assert grid_encoder(source, DeviceConfig("cpu", "float32"))(PIXELS).grids().equal(first)
     assert not caplog.records

@@ -21,8 +21,8 @@ from ray_caption.captioners.encoding.int8 import FULL_WEIGHT, SAFE_WEIGHT, linea
 from ray_caption.models.backbone import Backbone, Features
 from ray_caption.models.compat import cpu_has_bfloat16, cpu_has_vnni
 from ray_caption.progress import log
-from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
+from ray_caption.storage.local_cache import cache_folder, read_cached, write_cached
 
 _PIXELS_AT_ONCE, _MAX_IMAGES_AT_ONCE = 2 * 224 * 224, 32
 _GRAPH_VERSION = 4  # Raise it when `Backbone` or `quantise` computes something else.
@@ -47,21 +47,21 @@ def compile_backbone(
     recipe = [_GRAPH_VERSION, openvino.get_version(), source.spec.identity(), calibration and calibration.hex()]
     # A compiled form fits one kind of processor, and a cluster's nodes may share a home.
     processor = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
-    cached = _cache_folder() / f"{fingerprint(*recipe, floats, processor, _largest_weight())}.openvino"
+    cached = f"{fingerprint(*recipe, floats, processor, _largest_weight())}.openvino"
 
     def from_cache() -> Any:
-        with suppress(OSError, RuntimeError):
-            return core.import_model(cached.read_bytes(), "CPU", options)
+        data = read_cached(cached)
+        with suppress(RuntimeError):
+            return data and core.import_model(data, "CPU", options)
 
     compiled = from_cache()
     if compiled is None:
-        with _one_at_a_time(cached.parent):
+        with _one_at_a_time(cache_folder()):
             compiled = from_cache()
             if compiled is None:
                 log.info("Compiling the backbone for this processor. That is done once, and can take a minute.")
                 compiled = core.compile_model(_convert(source, calibration), "CPU", options)
-                with suppress(OSError):  # A read-only home only costs time.
-                    files.write_bytes(str(cached.absolute()), compiled.export_model().getvalue())
+                write_cached(cached, compiled.export_model().getvalue())
     request, step = compiled.create_infer_request(), compiled.input().shape[0]
 
     def run(pixels: NDArray[np.uint8]) -> Features:
@@ -129,8 +129,3 @@ class _SigmoidGelu(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         slope = 2 * math.sqrt(2 / math.pi)
         return values * torch.sigmoid(values * (slope + 0.044715 * slope * values * values))
-
-
-def _cache_folder() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("RAY_CAPTION_CACHE") or caches / "ray-caption")
