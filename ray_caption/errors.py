@@ -1,5 +1,7 @@
 """The errors that users are meant to read. Each names the thing, the cause and the way on."""
 
+import sys
+
 
 class RayCaptionError(Exception):
     """The work failed. The base of every error that this package raises on purpose."""
@@ -21,3 +23,9 @@ class TemporaryError(RayCaptionError):
 
 class DamagedFileError(InputError):
     """A file is cut short, or its bytes have changed."""
+
+
+def refuse_windows() -> None:
+    """Locks, signals and the decoding process all need POSIX."""
+    if sys.platform == "win32":
+        raise InputError("ray-caption runs on Linux and macOS. On Windows, install it inside WSL 2.")

@@ -12,7 +12,7 @@ import typer
 from ray_caption.cli.commands import app
 from ray_caption.cli.messages import Messages, as_our_error
 from ray_caption.distributed.cluster.scope import exit_on_sigterm, terminated
-from ray_caption.errors import RayCaptionError
+from ray_caption.errors import RayCaptionError, refuse_windows
 from ray_caption.progress import console, log
 
 
@@ -25,6 +25,7 @@ def main() -> None:
     log.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, exit_on_sigterm)
     try:
+        refuse_windows()
         _run()
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

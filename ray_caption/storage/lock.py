@@ -1,19 +1,22 @@
 """One job a folder. A living job keeps others out; a killed one blocks nobody."""
 
-import fcntl
 import json
 import os
 import secrets
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ray_caption.errors import InputError, RayCaptionError
+from ray_caption.errors import InputError, RayCaptionError, refuse_windows
 from ray_caption.progress import log
 from ray_caption.storage import files
 from ray_caption.storage.filesystem import MissingBucketError
+
+if sys.platform != "win32":  # There, `refuse_windows` has its say first.
+    import fcntl
 
 LOCK_NAME = "_lock"
 _RENEW_SECONDS = 3.0
@@ -23,6 +26,7 @@ _EXPIRY_SECONDS = 20.0
 @contextmanager
 def hold(folder: str) -> Iterator[Callable[[], None]]:
     """Lock a folder. Yields a check to call before each write, which raises if the lock has been lost."""
+    refuse_windows()
     files.resolve_writable(folder)
     with (_hold_lease if files.is_remote(folder) else _hold_flock)(folder) as confirm:
         files.delete_unfinished(folder)
@@ -30,6 +34,7 @@ def hold(folder: str) -> Iterator[Callable[[], None]]:
 
 
 def is_held(folder: str) -> bool:
+    refuse_windows()
     path = files.join(folder, LOCK_NAME)
     if files.is_remote(folder):
         lease, _ = _read_lease(path)
@@ -98,8 +103,14 @@ class _Lease:
                 self._version = version
         if not self._write():
             raise _in_use(self._folder)
+        try:
+            self.confirm()  # A store that cannot renew a lease is found out before any work.
+        except InputError:
+            files.delete(self._path)
+            raise
 
     def _write(self) -> bool:
+        """False if the lease is another job's."""
         lease = {"owner": self._owner, "host": socket.gethostname(), "pid": os.getpid(), "renewed": time.time()}
         with self._mutex:
             try:
@@ -108,8 +119,13 @@ class _Lease:
             except MissingBucketError:
                 raise
             except (FileExistsError, FileNotFoundError):
-                # When only the reply to our last write was lost, the lease is still ours.
                 stored, version = _read_lease(self._path)
+                if version and version == self._version:
+                    raise InputError(
+                        f"The store of {self._folder} refuses a write with If-Match although the object is unchanged, "
+                        "so the folder cannot be locked. Write to another store, or to a shared mount."
+                    ) from None
+                # When only the reply to our last write was lost, the lease is still ours.
                 if stored is None or stored["owner"] != self._owner:
                     return False
                 self._version = version
@@ -121,11 +137,11 @@ class _Lease:
 
     def renew_until(self, stop: threading.Event) -> None:
         while not stop.wait(_RENEW_SECONDS):
-            with suppress(OSError):  # An outage is for `confirm` to report.
+            with suppress(OSError, InputError):  # An outage is for `confirm` to report.
                 self._write()
 
     def release(self) -> None:
-        with suppress(OSError):  # A lease left behind expires.
+        with suppress(OSError, InputError):  # A lease left behind expires.
             if self._write():
                 files.delete(self._path)
 

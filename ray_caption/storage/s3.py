@@ -6,11 +6,11 @@ The messages of its errors are our own, because a server's reply can quote the k
 import functools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import boto3
 import botocore.session
@@ -33,6 +33,7 @@ _LISTERS = 16
 _BROKEN_BODY = (aws.ResponseStreamingError, aws.IncompleteReadError, aws.ReadTimeoutError, aws.FlexibleChecksumError)
 _BAD_KEY_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken"}
 _PASSING_CODES = {"RequestTimeout", "ExpiredToken", "RequestTimeTooSkewed", "ConditionalRequestConflict"}
+Result = TypeVar("Result")
 
 
 @functools.cache
@@ -157,7 +158,19 @@ def open_read(path: str) -> BinaryIO:
     info = stat(path)
     if info is None:
         raise FileNotFoundError(f"{path} does not exist")
-    return open_ranged(info.size, functools.partial(read_range, path, IfMatch=f'"{info.version}"'))
+
+    def read_unchanged(offset: int, size: int) -> bytes:
+        return _if_match(info.version, functools.partial(read_range, path, offset, size))
+
+    return open_ranged(info.size, read_unchanged)
+
+
+def _if_match(version: str, request: Callable[..., Result]) -> Result:
+    """HTTP puts an ETag in quotes. Some servers, such as Ceph, match it only without them."""
+    try:
+        return request(IfMatch=f'"{version}"')
+    except FileExistsError:
+        return request(IfMatch=version)
 
 
 def publish(path: str, source: BinaryIO) -> None:
@@ -166,8 +179,11 @@ def publish(path: str, source: BinaryIO) -> None:
 
 
 def write_if_unchanged(path: str, data: bytes, version: str | None) -> str:
-    condition = {"IfMatch": f'"{version}"'} if version else {"IfNoneMatch": "*"}
+    write = functools.partial(_write_on_condition, path, data)
+    return _if_match(version, write) if version else write(IfNoneMatch="*")
 
+
+def _write_on_condition(path: str, data: bytes, **condition: str) -> str:
     def write() -> str:
         return client().put_object(**_address(path), Body=data, **condition)["ETag"].strip('"')
 
