@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import fsspec
+from fsspec.asyn import sync
 
 from ray_caption.errors import InputError
 from ray_caption.storage.filesystem import FileInfo, FileTooLargeError, NoCredentialsError, OnUnreadable, open_ranged
@@ -63,8 +64,19 @@ def _details(path: str) -> dict[str, Any]:
         return {"type": None}
 
 
+def _object_details(path: str) -> dict[str, Any]:
+    """gcsfs's `info` also lists the path, in case it is a folder. A listing costs twelve times as much as a read."""
+    if not path.startswith("gs://"):
+        return _details(path)
+    try:
+        with _store_of(path) as store:
+            return sync(store.loop, store._get_object, path)
+    except FileNotFoundError:
+        return {"type": None}
+
+
 def stat(path: str) -> FileInfo | None:
-    details = _details(path)
+    details = _object_details(path)
     return _file_info(path, details) if details["type"] == "file" else None
 
 

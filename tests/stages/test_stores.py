@@ -217,3 +217,13 @@ def test_what_cannot_be_written_to_is_refused_before_the_start(caption, executor
     ):
         with pytest.raises(InputError, match=r"^Nothing can be written to \w+://\. Use s3://, a local folder"):
             call()
+
+
+def test_reading_a_photo_on_gs_lists_nothing(request, monkeypatch):
+    asked = []
+    with cloud("gs", request, monkeypatch, lambda method, path: asked.append(path)) as (folder, put, _):
+        put("a.jpg", b"photo")
+        asked.clear()
+        assert files.read(f"{folder}/a.jpg")[0] == b"photo"
+        assert files.stat(f"{folder}/gone.jpg") is None
+    assert asked and not [path for path in asked if "prefix=" in path]
