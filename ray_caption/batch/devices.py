@@ -49,6 +49,8 @@ class DeviceConfig:
     """The actors in its pool."""
     batch_size: int | None = None
     """The user's. Without it, a model may cut a block into batches."""
+    after_crash: bool = False
+    """Whether this actor's process has died before. A photo may have caused that, and will come again."""
 
 
 def choose_precision(asked: str, device: str, calibrated: bool) -> str:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from ray_caption.batch.plan import Plan
 from ray_caption.batch.predictor import BlockPredictor, ImageWork
+from ray_caption.distributed.cluster.gpus import own_gpus_work
 from ray_caption.distributed.cluster.scope import current_limits
 from ray_caption.progress import counted, log
 
@@ -39,7 +40,7 @@ def process_small_job(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, 
     import torch
 
     limits, callers_threads = current_limits(), torch.get_num_threads()
-    device = "cuda" if limits.gpus != 0 and torch.cuda.is_available() else "cpu"
+    device = "cuda" if limits.gpus != 0 and torch.cuda.is_available() and own_gpus_work() else "cpu"
     threads = min(callers_threads, limits.cpus or _MAX_THREADS, _MAX_THREADS)
     try:
         yield from process_images(work, plan, threads, device)

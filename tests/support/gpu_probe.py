@@ -31,6 +31,8 @@ class ProbingCaptioner(TrainedCaptioner):
 if __name__ == "__main__":
     from ray_caption.captioners import choice
     from ray_caption.cli import main
+    from ray_caption.distributed.cluster import gpus
 
     choice.TrainedCaptioner = ProbingCaptioner
+    gpus.gpu_problem = lambda: None
     main()

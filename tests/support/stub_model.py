@@ -59,8 +59,10 @@ def grid_of(checksum, channels=1):
 
 
 def use_stub():
+    from ray_caption.distributed.cluster import gpus
     from ray_caption.distributed.executors import RayExecutor
 
+    gpus.gpu_problem = lambda: None
     process_images = RayExecutor.process_images
 
     def with_stub(executor, work, plan):

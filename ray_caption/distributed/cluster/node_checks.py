@@ -17,6 +17,7 @@ from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.prompted.base import PromptedCaptioner
 from ray_caption.config.settings import UrlSettings
 from ray_caption.distributed.cluster.elastic import ElasticPool
+from ray_caption.distributed.cluster.gpus import gpu_problem
 from ray_caption.distributed.cluster.ray_errors import translate_ray_errors
 from ray_caption.distributed.cluster.scope import current_limits
 from ray_caption.distributed.cluster.sizing import size_inference
@@ -93,10 +94,8 @@ class NodeCheck:
 
         from ray_caption.captioners.encoding.grid_encoder import torch_encoder
 
-        if not torch.cuda.is_available():
-            cuda = torch.version.cuda
-            needed = f"an NVIDIA driver for CUDA {cuda}" if cuda else "a CUDA build of torch"
-            raise RayCaptionError(f"torch {torch.__version__} cannot use its GPU. It needs {needed}.")
+        if problem := gpu_problem():
+            raise RayCaptionError(problem)
         if self.backbone is None:
             return
         size = self.backbone.spec.preprocessing.size

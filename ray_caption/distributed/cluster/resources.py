@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import ray
 
 from ray_caption.config.settings import ClusterSettings
+from ray_caption.distributed.cluster.gpus import own_gpus_work
 from ray_caption.distributed.cluster.ray_errors import translate_ray_errors
 from ray_caption.distributed.cluster.runtime import connect
 from ray_caption.distributed.cluster.scope import current_limits, names_a_cluster
@@ -26,11 +27,15 @@ Result = TypeVar("Result")
 
 
 def nodes(limits: ClusterSettings | None = None) -> list[Node]:
-    """The living nodes, cut down to the job's limits."""
+    """The living nodes, cut down to the job's limits. A lone machine whose GPU is of no use counts as having none."""
     connect()
     resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     living = [Node(*(node.get(name, 0) for name in ("CPU", "GPU", "memory"))) for node in resources]
-    return within(living, limits or current_limits())
+    allowed = within(living, limits or current_limits())
+    is_this_machine = len(living) == 1 and not names_a_cluster()
+    if is_this_machine and allowed[0].gpus and not own_gpus_work():
+        return [allowed[0]._replace(gpus=0)]
+    return allowed
 
 
 def reach() -> list[Node]:

@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from logging.handlers import BufferingHandler
 from urllib.parse import quote
 
@@ -24,6 +25,7 @@ from ray_caption.batch.staging import Staging
 from ray_caption.config.settings import BatchSettings
 from ray_caption.distributed.cluster import compat
 from ray_caption.distributed.cluster.elastic import ElasticPool, LoaderDemand
+from ray_caption.distributed.cluster.gpus import explaining_gpu_faults
 from ray_caption.distributed.cluster.ray_errors import translate_ray_errors
 from ray_caption.distributed.cluster.ray_logging import quiet_context
 from ray_caption.distributed.cluster.resources import MAX_RETRIES, reach
@@ -59,11 +61,13 @@ class _ModelActor:
         keep_freed_memory()
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        # Built on first use: Ray would take an error in the constructor for a dead actor, and hide its cause.
-        if self._predict is None:
-            work: ImageWork = ray.get(self._shared_work)
-            self._predict = BlockPredictor(work, self._device_config)
-        results = self._predict(block)
+        with explaining_gpu_faults(self._device_config.device):
+            # Built on first use: Ray would take an error in the constructor for a dead actor, and hide its cause.
+            if self._predict is None:
+                work: ImageWork = ray.get(self._shared_work)
+                after_crash = ray.get_runtime_context().was_current_actor_reconstructed
+                self._predict = BlockPredictor(work, replace(self._device_config, after_crash=after_crash))
+            results = self._predict(block)
         # The actor's own log reaches nobody, so its warnings travel with the rows.
         warnings = "\n".join(record.getMessage() for record in self._warnings.buffer)
         self._warnings.flush()
