@@ -48,6 +48,7 @@ class CircuitBreaker:
         self._unreachable_streak = self._unreachable_streak + len(block) if unreachable.all() else 0
         # That a known bad file fails again says nothing about this job's health.
         telling = ~unreachable & ~self._backlog.failed_before[block["_row"].to_numpy()]
+        telling |= pc.equal(block["error_kind"], ErrorKind.HOST_FAILED.value).fill_null(False).to_numpy()
         # A list may begin with all the rows of one bad host, so URLs are judged only at the end.
         urls = pc.match_substring_regex(block["uri"], "^https?://").to_numpy()
         self._add_urls(block.filter(telling & urls))
@@ -78,21 +79,34 @@ class CircuitBreaker:
                 "Mend that and use `retry_failed=True`, or go on with `max_failed_share=1`."
             )
 
-    def check_reachable(self) -> None:
+    def check_for_outage(self) -> None:
+        """Raise if images are left for a reason that may pass. A host may also have gone for good."""
         if self.kinds[ErrorKind.UNREACHABLE]:
             raise self._run_again(ErrorKind.UNREACHABLE)
+        if self._max_share < 1 and self._failing_hosts and self._a_failing_host_has_served():
+            raise self._run_again(ErrorKind.HOST_FAILED, " If that lasts, accept it with `max_failed_share=1`.")
 
-    def _run_again(self, kind: ErrorKind) -> TemporaryError:
+    def _a_failing_host_has_served(self) -> bool:
+        """In this run or in an earlier one. Such a host has an outage, and is not dead."""
+        if self._answering_hosts & self._failing_hosts.keys():
+            return True
+        failing = pa.array(list(self._failing_hosts), pa.string())
+        for rows in self._backlog.target.table.read(["uri", "error_kind"]):
+            served = pc.extract_regex(rows["uri"].filter(rows["error_kind"].is_null()), "^https?://(?P<host>[^/?]*)")
+            if pc.any(pc.is_in(pc.struct_field(served, "host"), value_set=failing)).as_py():
+                return True
+        return False
+
+    def _run_again(self, kind: ErrorKind, way_out: str = "") -> TemporaryError:
         return TemporaryError(
-            f"{self.kinds[kind]:,} of the requests failed for a reason that may pass. Run the same command again. "
-            f"The first was {self._examples[kind]}"
+            f"{self.kinds[kind]:,} of the requests failed for a reason that may pass. Run the same command again."
+            f"{way_out} The first was {self._examples[kind]}"
         )
 
     def check_at_end(self, run: BatchRun) -> None:
-        self.check_reachable()
-        # A host that served some images had an outage. One that served none is taken to be dead, unless most are.
-        had_outage = self._answering_hosts & self._failing_hosts.keys()
-        if had_outage or self._failing_hosts.total() > self._max_share * run.listed:
+        self.check_for_outage()
+        # A host that has never served an image is taken to be dead, unless most are.
+        if self._failing_hosts.total() > self._max_share * run.listed:
             raise self._run_again(ErrorKind.HOST_FAILED)
         if run.failed + run.failed_earlier == run.listed and self._max_share < 1:
             cause = self.commonest() if self.kinds else "The rows say why; mend that and use `retry_failed=True`."

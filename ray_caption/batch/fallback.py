@@ -9,10 +9,12 @@ import pyarrow.compute as pc
 from ray_caption.artifacts.batch_run import BatchRun, FallbackCounts
 from ray_caption.artifacts.caption_output import confidence_column
 from ray_caption.artifacts.recipe import Recipe
+from ray_caption.batch.circuit_breaker import HANDFUL
 from ray_caption.batch.job import Pass
 from ray_caption.batch.plan import DONE, Plan, Target
 from ray_caption.batch.predictor import ImageWork
 from ray_caption.batch.writer import PartWriter
+from ray_caption.errors import RayCaptionError
 from ray_caption.progress import counted, log
 from ray_caption.storage import files
 from ray_caption.storage.tables import TRANSIENT_ERRORS, PartTable, conform, read_parquet, write_parquet
@@ -50,14 +52,16 @@ class Selection:
         self._recipe, self._fallback_id, self._failures = recipe, fallback_id, failures
         self._confidence = confidence_column(table.schema)
         self.columns = ["uri", "source_version", "error_kind", "model_id", "run_id", self._confidence]
-        captioned, spent, ranks = 0, 0, [np.empty(0, np.float32)]
+        self.sent_earlier = self.failed_earlier = 0
+        captioned, ranks = 0, [np.empty(0, np.float32)]
         for rows in table.read(self.columns):
             captioned += rows["error_kind"].null_count
-            spent += int(self._was_sent(rows).sum())
+            self.sent_earlier += int(self._was_sent(rows).sum())
+            self.failed_earlier += int(failures.holds(rows).to_numpy().sum())
             rank = self._rank(rows)
             ranks.append(rank[np.isfinite(rank)])
         doubtful = np.sort(np.concatenate(ranks))
-        chosen = doubtful[: max(0, int(recipe.max_fallback_share * captioned + 1e-9) - spent)]
+        chosen = doubtful[: max(0, int(recipe.max_fallback_share * captioned + 1e-9) - self.sent_earlier)]
         self.over_budget = len(doubtful) - len(chosen)
         self._cut = chosen[-1] if len(chosen) else -np.inf
         # Many unfamiliar images have a confidence of exactly 0, so the cut can fall among equals.
@@ -100,7 +104,7 @@ class FallbackPass(Pass):
         selection = Selection(table, recipe, model_id, self._failures)
         self._backlog = plan.redo_only(Target(table, stamp={"model_id": model_id}), selection.columns, selection)
         self._writer = PartWriter(self._backlog, record.run_id, confirm_lock)
-        self._over_budget = selection.over_budget
+        self._selection = selection
         record.fallback = FallbackCounts(planned=plan.count_pending(), over_budget=selection.over_budget)
         record.state = "running"
         super().__init__(work, plan, record, counts=record.fallback)
@@ -118,16 +122,29 @@ class FallbackPass(Pass):
         self._failures.save()
 
     def close(self) -> None:
-        """Record how the run ended. Only an outage fails it, since every row has a caption already."""
+        """Record how the run ended. An outage fails it, and so do more failures than `max_failed_share`."""
         with self._committing_on_error():
-            self._breaker.check_reachable()
+            self._breaker.check_for_outage()
+            self._check_failed_share()
         self.record.state = "finished"
         self.record.save_in(self._folder)
-        over = f", and {self._over_budget:,} more left by max_fallback_share" if self._over_budget else ""
+        over_budget = self._selection.over_budget
+        over = f", and {over_budget:,} more left by max_fallback_share" if over_budget else ""
         log.info("Fallback: %s redone%s.", counted(self._breaker.succeeded, "doubtful caption"), over)
         if self._breaker.kinds:
             failed = counted(self._breaker.kinds.total(), "image")
             log.warning("the fallback failed on %s, whose first captions stay. %s", failed, self._breaker.commonest())
+
+    def _check_failed_share(self) -> None:
+        """Over all runs, as a rerun sends no failed image again and must not pass for that."""
+        failed = self._selection.failed_earlier + self._breaker.kinds.total()
+        sent = self._selection.sent_earlier + self._breaker.handled
+        if failed > max(HANDFUL, self._work.settings.max_failed_share * sent):
+            cause = self._breaker.commonest() if self._breaker.kinds else f"{self._failures.path} says why."
+            raise RayCaptionError(
+                f"The fallback failed on {failed:,} of {sent:,} images, whose first captions stay. {cause} "
+                "Mend that and use `retry_failed=True`, or accept it with `max_failed_share=1`."
+            )
 
 
 def _versioned_uris(rows: pa.Table) -> pa.ChunkedArray:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ray_caption
-from ray_caption import InputError, TemporaryError
+from ray_caption import InputError, RayCaptionError, TemporaryError
 from tests.support import local
 from tests.support.chat_server import completion, failure
 from tests.support.local import rows_by_name
@@ -119,3 +119,17 @@ def test_a_trained_model_can_be_either_one(trained_model, tiny_model, tmp_path, 
     assert {name for name, row in rows_by_name(out).items() if row["confidence"] is None} == doubtful
     with pytest.raises(InputError, match="gives none"):
         local.caption(tmp_path / "scenes", tmp_path / "other", model=tiny_model, fallback=trained_model)
+
+
+def test_a_fallback_that_fails_on_most_images_fails_the_run(both, server, photos, out):
+    for copy in range(100, 110):
+        (photos / f"{copy}.png").write_bytes((photos / "16.png").read_bytes())
+    server.script = lambda request: None if request.is_probe else failure(400)
+    for _ in range(2):
+        with pytest.raises(RayCaptionError, match="fallback failed on 15 of 15"):
+            both()
+        assert not ray_caption.status(out)["complete"]
+    both(max_failed_share=1)
+    assert ray_caption.status(out)["complete"]
+    server.script = lambda request: None
+    assert both(retry_failed=True).fallback.succeeded == 15
