@@ -17,6 +17,7 @@ from tests.support.local import rows_by_name
 from tests.support.running import running, wait_for
 from tests.support.s3_server import free_port
 from tests.support.scenes import write_photos, write_strips
+from tests.support.web_server import dripping_server
 
 KEY = "sk-very-secret"
 
@@ -194,3 +195,22 @@ def test_a_real_server_gives_the_captions_that_the_model_gives_here(tiny_vlm, tm
     )
     assert served == here and len(set(served.values())) > 2
     assert run.input_tokens > 0
+
+
+def test_an_account_that_runs_empty_stops_the_job_and_blames_no_photo(caption, server, out):
+    server.script = lambda request: failure(400, "credit balance too low") if len(server.requests) > 3 else None
+    with pytest.raises(TemporaryError, match="credit balance"):
+        caption(requests_in_flight=1, batch_size=6)
+    assert Counter(row["error_kind"] for row in rows_by_name(out).values()) == {None: 2, "unreachable": 4}
+    with pytest.raises(InputError, match="account.*credit balance"):
+        caption()
+    server.script = lambda request: None
+    assert caption().succeeded == 4
+
+
+def test_a_server_that_drips_its_headers_is_given_up_on(caption):
+    with dripping_server(400) as url:
+        started = time.monotonic()
+        with pytest.raises(TemporaryError, match="no whole answer"):
+            caption(endpoint=url, request_seconds=0.3, request_tries=1)
+        assert time.monotonic() - started < 15

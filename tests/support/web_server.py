@@ -61,3 +61,26 @@ def web_server(tls=None):
             yield state
         finally:
             server.shutdown()
+
+
+@contextmanager
+def dripping_server(pieces):
+    """Yields its URL. Its headers come a byte at a time, 20 a second, and break off after so many."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nServer: ")
+            for _ in range(pieces):
+                time.sleep(0.05)
+                self.wfile.write(b"x")
+
+        def do_POST(self):
+            self.do_GET()
+
+    with _Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_address[1]}"
+        finally:
+            server.shutdown()

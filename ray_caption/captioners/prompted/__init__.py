@@ -1,7 +1,7 @@
 """The captioners that take a prompt: `hf:`, `openai:` and `python:`. None of them imports torch in the driver."""
 
 from ray_caption.artifacts.recipe import PromptedRecipe
-from ray_caption.captioners.prompted.base import PromptedCaptioner
+from ray_caption.captioners.prompted.base import UNRECORDED, PromptedCaptioner
 from ray_caption.captioners.prompted.hub import HubCaptioner
 from ray_caption.captioners.prompted.own import OwnCaptioner
 from ray_caption.captioners.prompted.server import ServerCaptioner
@@ -26,6 +26,6 @@ def load_prompted(
     generation = {key: given.get(key, getattr(defaults, key)) for key in GENERATION_SETTINGS}
     kind = _KINDS[name.partition(":")[0]]
     name = kind.full_name(name)
-    pinned = earlier.revision if earlier and pin and earlier.name == name else None
+    pinned = (earlier.revision or UNRECORDED) if earlier and pin and earlier.name == name else None
     recipe = PromptedRecipe(name=name, revision=kind.find_revision(name, pinned), **generation)
     return kind(recipe, settings, precision)

@@ -16,6 +16,8 @@ from ray_caption.images.formats import BoundedJpeg
 from ray_caption.storage.tables import ErrorKind
 from ray_caption.text.prompts import DEFAULT_PROMPT, check_prompt, fill_prompt, plain_sentence, whole_sentences
 
+UNRECORDED = ""
+"""The pinned revision of an output that has none. What made its rows is unknown, so no change can be seen."""
 _COLUMNS = pa.schema(
     [
         ("caption", pa.string()),

@@ -18,13 +18,16 @@ from ray_caption.captioners.prompted.base import Reply, reply_from_text
 from ray_caption.config.settings import PromptSettings
 from ray_caption.errors import InputError, TemporaryError
 from ray_caption.images.decoding import blank_jpeg
+from ray_caption.sources.deadlines import with_deadlines, within
 from ray_caption.sources.downloads import retry_after
+from ray_caption.sources.urls import safe_message
 from ray_caption.storage.tables import ErrorKind
 
 _KEY = "OPENAI_API_KEY"
 _IMAGE_REFUSED = (400, 413, 415, 422)
 _BUSY = (408, 409, 425, 429)
 _SERVER_ERROR = 500
+_TEST_PROMPT = "Describe this image."
 _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 1, 600
 
 
@@ -34,6 +37,18 @@ class _UnavailableError(Exception):
     def __init__(self, cause: str, status: int | None = None) -> None:
         super().__init__(cause)
         self.status = status
+
+
+class _TimedAdapter(HTTPAdapter):
+    """Its requests keep to the deadline of `within`, through a proxy too."""
+
+    def init_poolmanager(self, *arguments: Any, **options: Any) -> None:
+        super().init_poolmanager(*arguments, **options)
+        with_deadlines(self.poolmanager)
+
+    def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
+        manager = super().proxy_manager_for(proxy, **options)
+        return manager if proxy.lower().startswith("socks") else with_deadlines(manager)  # SOCKS has its own pools.
 
 
 class ChatClient:
@@ -46,7 +61,7 @@ class ChatClient:
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{_KEY} has a character that no key has. Set it again.")
         self._session = requests.Session()
-        self._session.mount(self._url, HTTPAdapter(pool_maxsize=in_flight))
+        self._session.mount(self._url, _TimedAdapter(pool_maxsize=in_flight))
         self._threads = ThreadPoolExecutor(in_flight)
         self._limit_name = "max_tokens"
         self._paused_until = 0.0
@@ -61,31 +76,42 @@ class ChatClient:
     def _check_server(self) -> None:
         """A server that refuses a plain grey image would refuse every photo."""
         try:
-            reply = self._ask_patiently(blank_jpeg(), "Describe this image.")
+            reply = self._ask_patiently(blank_jpeg(), _TEST_PROMPT)
         except _UnavailableError as error:
             raise TemporaryError(f"{self._url} does not serve {self._recipe.name}: {error}.") from None
         if self._limit_name == "max_tokens" and "max_completion_tokens" in (reply.error or ""):
             self._limit_name = "max_completion_tokens"  # OpenAI's newer models take only this name, and Ollama not.
             self._check_server()
         elif reply.error_kind == ErrorKind.REFUSED:
-            raise InputError(f"{self._recipe.name} takes no image at {self._url}. Check the name. {reply.error}")
+            raise InputError(
+                f"{self._recipe.name} takes no image at {self._url}. Check the name and the account. {reply.error}"
+            )
         self._answering.set()
 
     def _caption(self, jpeg: bytes, prompt: str) -> Reply:
         if not self._answering.is_set():
             return Reply(None, "The server was not answering.", ErrorKind.UNREACHABLE)
         try:
-            return self._ask_patiently(jpeg, prompt)
+            reply = self._ask_patiently(jpeg, prompt)
         except _UnavailableError as error:
             return self._after_last_try(jpeg, prompt, error)
+        # An empty account is refused with the same status as a bad image.
+        if reply.error_kind == ErrorKind.REFUSED and not self._serves_others():
+            return reply._replace(error_kind=ErrorKind.UNREACHABLE)
+        return reply
+
+    def _serves_others(self) -> bool:
+        """A failure is the image's fault only if another image gets through."""
+        with suppress(_UnavailableError):
+            if self._answering.is_set() and self._ask(blank_jpeg(), _TEST_PROMPT).error_kind != ErrorKind.REFUSED:
+                return True
+        self._answering.clear()  # The block's finished captions are kept, and the next block stops the job.
+        return False
 
     def _after_last_try(self, jpeg: bytes, prompt: str, error: _UnavailableError) -> Reply:
-        """llama.cpp answers a bad image with 500. It is the image's fault only if another one gets through."""
+        """llama.cpp answers a bad image with 500."""
         unreachable = Reply(None, f"The server gave no caption: {error}.", ErrorKind.UNREACHABLE)
-        try:
-            self._ask(blank_jpeg(), "Describe this image.")
-        except _UnavailableError:
-            self._answering.clear()  # The block's finished captions are kept, and the next block stops the job.
+        if not self._serves_others():
             return unreachable
         try:
             return self._ask(jpeg, prompt)
@@ -113,7 +139,10 @@ class ChatClient:
             raise _UnavailableError(said, status)
         if status in _IMAGE_REFUSED:
             return Reply(None, f"The server refused it: {said}.", ErrorKind.REFUSED)
-        advice = f"Check {_KEY} on each node" if status in (401, 403) else "Check the model's name and the endpoint"
+        is_account = status in (401, 402, 403)
+        advice = (
+            f"Check {_KEY} on each node, and its account" if is_account else "Check the model's name and the endpoint"
+        )
         raise InputError(f"{self._url} answers {self._recipe.name} with {said}. {advice}.")
 
     def _post(self, jpeg: bytes, prompt: str) -> requests.Response:
@@ -130,9 +159,8 @@ class ChatClient:
             time.sleep(pause)
         try:
             # No redirect is followed, so the key and the photos go only where they were sent.
-            return self._session.post(
-                self._url, json=body, auth=self._sign, timeout=self._settings.request_seconds, allow_redirects=False
-            )
+            with within(seconds := self._settings.request_seconds):
+                return self._session.post(self._url, json=body, auth=self._sign, timeout=seconds, allow_redirects=False)
         except requests.RequestException as error:
             raise _UnavailableError(f"no whole answer came ({type(error).__name__})") from None
 
@@ -160,4 +188,4 @@ class ChatClient:
         with suppress(ValueError, LookupError, TypeError):
             message = str(response.json()["error"]["message"])
         message = message.replace(self._key, "[key]") if self._key else message
-        return " ".join(message.split())[:300].rstrip(".")
+        return safe_message(message).rstrip(".")

@@ -1,21 +1,32 @@
 """`python:MODULE:NAME`: the user's own captioner. docs/other-models.md describes its interface."""
 
 import functools
+import hashlib
+import inspect
 import io
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from PIL import Image
 
 from ray_caption.batch.devices import ActorNeeds, DeviceConfig
-from ray_caption.captioners.prompted.base import Answerer, PromptedCaptioner, Reply
+from ray_caption.captioners.prompted.base import UNRECORDED, Answerer, PromptedCaptioner, Reply
+from ray_caption.captioners.prompted.isolated import IsolatedAnswerer
 from ray_caption.captioners.spec import Caption
 from ray_caption.errors import InputError, RayCaptionError
+from ray_caption.sources.urls import safe_message
 from ray_caption.storage.tables import ErrorKind
+
+# By name, since requests, httpx, openai and torch each have classes of their own for these.
+_OUT_OF_MEMORY = re.compile("MemoryError")
+_OUTAGE = re.compile("Connect|Timeout|RateLimit|NetworkError|ServiceUnavailable|InternalServerError|ChunkedEncoding")
 
 
 @dataclass(frozen=True)
@@ -26,8 +37,14 @@ class OwnCaptioner(PromptedCaptioner):
 
     @classmethod
     def find_revision(cls, name: str, pinned: str | None) -> str | None:
-        version = getattr(_import(name, os.getcwd()), "version", None)
-        return None if version is None else str(version)
+        """Its `version`, else a hash of its code."""
+        captioner = _import(name, os.getcwd())
+        version = getattr(captioner, "version", None)
+        if version is not None:
+            return str(version)
+        if pinned == UNRECORDED:
+            return None
+        return _code_hash([sys.modules.get(name.split(":")[1]), inspect.getmodule(captioner)])
 
     @property
     def needs(self) -> ActorNeeds:
@@ -35,6 +52,10 @@ class OwnCaptioner(PromptedCaptioner):
         return ActorNeeds(uses_gpu=bool(uses_gpu), cpu_batch=16, gpu_batch=32)
 
     def answerer(self, device: DeviceConfig) -> Answerer:
+        if device.after_crash:
+            return IsolatedAnswerer(
+                self.recipe.name, functools.partial(self.answerer, replace(device, after_crash=False))
+            )
         make = _import(self.recipe.name, self.working_directory)
         try:
             return functools.partial(_answer, make(device.device), self.recipe.name)
@@ -57,6 +78,26 @@ def _import(name: str, folder: str) -> Any:
         ) from error
 
 
+def _code_hash(modules: list[ModuleType | None]) -> str | None:
+    """Of these modules, and of those beside them that they use. None for code without a file, as in a notebook."""
+    folders = {path.parent for path in map(_source_file, modules) if path}
+    found: set[Path] = set()
+    while modules:
+        module = modules.pop()
+        path = _source_file(module)
+        if path and path.parent in folders and path not in found:
+            found.add(path)
+            named = [each for each in vars(module).values() if inspect.ismodule(each) or callable(each)]
+            modules += map(inspect.getmodule, named)
+    code = b"".join(sorted(path.read_bytes() for path in found))
+    return f"code-{hashlib.sha256(code).hexdigest()[:16]}" if found else None
+
+
+def _source_file(module: ModuleType | None) -> Path | None:
+    path = Path(getattr(module, "__file__", None) or "")
+    return path if path.is_file() else None
+
+
 def _answer(captioner: Callable[..., Any], name: str, jpegs: Sequence[bytes], prompts: Sequence[str]) -> list[Reply]:
     """When a batch raises, each of its images is tried alone, so that one image costs only its own row."""
     try:
@@ -74,14 +115,22 @@ def _answer(captioner: Callable[..., Any], name: str, jpegs: Sequence[bytes], pr
 
 def _reply(result: object, name: str) -> Reply:
     if isinstance(result, Exception):
-        is_passing = isinstance(result, ConnectionError | TimeoutError)
-        kind = ErrorKind.UNREACHABLE if is_passing else ErrorKind.REFUSED
-        return Reply(None, f"The captioner failed with {_describe(result)}", kind)
+        return Reply(None, f"The captioner failed with {_describe(result)}", _kind_of(result))
     caption = Caption(result) if isinstance(result, str) else result
     if not isinstance(caption, Caption):
         raise InputError(f"{name} returned {type(result).__name__}, and not a str, a Caption or an exception.")
     return Reply(caption) if caption.text.strip() else Reply(None, "The caption was empty.", ErrorKind.NO_CAPTION)
 
 
+def _kind_of(error: Exception) -> ErrorKind:
+    """Only a fault that may be the photo's own gives a lasting row."""
+    causes = [error, error.__cause__, getattr(error, "reason", None)]
+    names = " ".join(base.__name__ for cause in causes for base in type(cause).__mro__)
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if _OUTAGE.search(names) or (isinstance(status, int) and (status in (401, 402, 408, 429) or status > 500)):
+        return ErrorKind.UNREACHABLE
+    return ErrorKind.OUT_OF_MEMORY if _OUT_OF_MEMORY.search(names) else ErrorKind.REFUSED
+
+
 def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return f"{type(error).__name__}: {safe_message(str(error))}"
