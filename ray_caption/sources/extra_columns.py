@@ -7,8 +7,7 @@ import pyarrow.compute as pc
 
 from ray_caption.errors import InputError
 from ray_caption.sources import lists
-from ray_caption.sources.uris import is_url
-from ray_caption.sources.urls import url_uri
+from ray_caption.sources.urls import MAY_HOLD_A_SECRET, without_secrets
 from ray_caption.storage.tables import CAPTIONS
 
 
@@ -26,11 +25,11 @@ class ExtraColumns:
         self.schema = pa.schema(column.with_name(self._names[name]) for name, column in merged.items())
 
     def as_stored(self, entries: pa.Table) -> pa.Table:
-        """Under the output's names. In the row of a URL, further URLs lose their signatures too."""
-        url_rows = pc.match_substring_regex(entries["uri"], "^https?://")
+        """Under the output's names, and without the secrets of the links in them."""
         for place, column in enumerate(entries.schema):
-            if column.name in self._names and pc.any(url_rows).as_py() and "string" in str(column.type):
-                entries = entries.set_column(place, column, _without_signatures(entries[place], url_rows.to_pylist()))
+            if column.name in self._names and "string" in str(column.type) and _may_hold_secrets(entries[place]):
+                cells = pa.array(map(_cleaned, entries[place].to_pylist()), column.type)
+                entries = entries.set_column(place, column, cells)
         return entries.rename_columns([self._names.get(name, name) for name in entries.column_names])
 
 
@@ -43,11 +42,15 @@ def _stored_name(name: str, taken: Sequence[str]) -> str:
     return name
 
 
-def _without_signatures(cells: pa.ChunkedArray, url_rows: Sequence[bool]) -> pa.Array:
-    def cleaned(cell: object) -> object:
-        if isinstance(cell, list):
-            return list(map(cleaned, cell))
-        return url_uri(cell) if isinstance(cell, str) and is_url(cell) else cell
+def _may_hold_secrets(cells: pa.ChunkedArray) -> bool:
+    if cells.type not in (pa.string(), pa.large_string()):
+        return True
+    return bool(pc.any(pc.match_substring_regex(cells, MAY_HOLD_A_SECRET)).as_py())
 
-    pairs = zip(cells.to_pylist(), url_rows, strict=True)
-    return pa.array([cleaned(cell) if is_url_row else cell for cell, is_url_row in pairs], cells.type)
+
+def _cleaned(cell: object) -> object:
+    if isinstance(cell, list | tuple):
+        return type(cell)(map(_cleaned, cell))
+    if isinstance(cell, dict):
+        return {key: _cleaned(value) for key, value in cell.items()}
+    return without_secrets(cell) if isinstance(cell, str) else cell
