@@ -14,7 +14,7 @@ from tests.support.s3_server import S3Server, aws_environment, free_port
 # Before anything imports a client: whatever the developer's shell says, tests reach only loopback.
 S3_PORT = free_port()
 INHERITED = ("AWS_", "AZURE_", "GOOGLE_", "FSSPEC_", "RAY_ADDRESS", "RAY_CAPTION_GPUS", "RAY_CAPTION_CPUS")
-for name in [name for name in os.environ if name.startswith(INHERITED)]:
+for name in [name for name in os.environ if name.startswith(INHERITED) or name.lower().endswith("_proxy")]:
     del os.environ[name]
 os.environ.update(aws_environment(S3_PORT), HF_HUB_OFFLINE="1", NO_PROXY="127.0.0.1")
 os.environ.update(cloud_environment("gs", free_port()) | cloud_environment("az", free_port()), NO_GCE_CHECK="true")

@@ -84,6 +84,10 @@ class UrlSettings(Section):
     """The time that a URL's tries may take in all, without the pauses between them."""
     max_url_bytes: PositiveInt = 64 * 2**20
     """A download is broken off at this size, or at `max_bytes`, and gets an error row."""
+    user_agent: Annotated[str, Field(pattern=r"^[!-~][ -~]*$")] = "ray-caption"
+    """The `User-Agent` of each download. Some hosts want one that says who you are, and how to reach you."""
+    skip_noai: bool = False
+    """A photo that is served with `X-Robots-Tag: noai` or `noimageai` gets the error `denied`."""
 
     def shared_by(self, loaders: int) -> "UrlSettings":
         return self.model_copy(update={"reads_per_host": max(1, self.reads_per_host // loaders)})

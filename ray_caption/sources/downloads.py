@@ -1,6 +1,7 @@
 """Fetching the URLs of a list, which is not trusted. No error quotes a URL, as that may hold a signature."""
 
 import logging
+import re
 import socket
 import threading
 import time
@@ -9,14 +10,19 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
-from urllib.parse import unquote, urljoin
+from string import punctuation
+from typing import Any
+from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import urllib3
 from urllib3 import Retry
-from urllib3.exceptions import HTTPError, InvalidHeader, LocationValueError, NewConnectionError
+from urllib3.exceptions import HTTPError, InvalidHeader, LocationValueError, NewConnectionError, ProxyError
 from urllib3.util import Url, parse_url
 
 from ray_caption.config.settings import UrlSettings
+from ray_caption.errors import InputError
+from ray_caption.sources.deadlines import with_deadlines, within
 from ray_caption.storage.filesystem import FileInfo, FileTooLargeError
 
 _TRIES, _FIRST_PAUSE_SECONDS = 4, 0.5
@@ -25,7 +31,13 @@ _CONNECT_SECONDS = 10
 _LONGEST_PAUSE_SECONDS = 60
 _FAILURES_OF_A_DEAD_HOST = 8
 _POOLS = 64
-_HEADERS = {"User-Agent": "ray-caption", "Accept": "image/*,*/*;q=0.5"}
+_PLACEHOLDER = re.compile(
+    r"(?<![a-z])((photo|image|img)?(unavailable|not.?available|not.?found|missing|removed|deleted|placeholder)"
+    r"|no.?(image|img|photo|picture))(?![a-z])|^404\.",
+    re.IGNORECASE,
+)
+_OPT_OUTS = {"noai", "noimageai"}
+_INNER_NAME = re.compile(r"[^.]*\.?|.*\.(internal|local|localhost|localdomain|lan|corp|home\.arpa)\.?")
 
 # urllib3 logs whole URLs.
 _is_downloading = ContextVar("is_downloading", default=False)
@@ -43,8 +55,19 @@ class PrivateAddressError(PermissionError):
     """The URL leads into a private network."""
 
 
+class OptedOutError(PermissionError):
+    """The photo's owner does not want it in a training set."""
+
+
 class _ServerFaultError(HostError):
     """Status 500. It may be one broken image's, and shows that the host lives."""
+
+
+class _ProxyFaultError(ConnectionError):
+    """It stops a job as an outage of storage does, and says nothing about the host."""
+
+    def __str__(self) -> str:
+        return "the proxy does not answer, or wants a password; check HTTP_PROXY and HTTPS_PROXY"
 
 
 @dataclass
@@ -60,11 +83,14 @@ class Downloader:
 
     def __init__(self, settings: UrlSettings) -> None:
         self._settings = settings
-        self._pools = urllib3.PoolManager(_POOLS, maxsize=settings.reads_per_host, retries=False)
+        self._pools = with_deadlines(urllib3.PoolManager(_POOLS, maxsize=settings.reads_per_host, retries=False))
+        self._proxies: dict[str, urllib3.ProxyManager] = {}
+        self._proxy_urls = getproxies()
         self._hosts: dict[tuple[str, int], _Host] = {}
 
     def close(self) -> None:
-        self._pools.clear()
+        for pools in (self._pools, *self._proxies.values()):
+            pools.clear()
 
     def read(self, url: str, max_bytes: int) -> tuple[bytes, str | None]:
         """The content, and its version if the server gives one."""
@@ -79,15 +105,20 @@ class Downloader:
 
     def _fetch(self, url: str, limit: int | None) -> tuple[bytes, str | None]:
         """Without a limit, only the version is wanted."""
-        marked = _is_downloading.set(True)
+        marked, listed = _is_downloading.set(True), url
         try:
             for _ in range(_MAX_REDIRECTS + 1):
                 reply, data = self._request_until_answered(_parsed(url), limit)
                 location = reply.get_redirect_location()
                 if not location:
                     _check_status(reply.status)
+                    if self._settings.skip_noai:
+                        _check_opt_out(reply.headers)
                     return data, _version(reply.headers)
-                url = urljoin(url, location)
+                # A header comes decoded as Latin-1. Its own bytes are what the server knows the address by.
+                url = urljoin(url, quote(location, safe=punctuation, encoding="latin-1"))
+                if _is_placeholder(url) and not _is_placeholder(listed):
+                    raise FileNotFoundError("it redirects to a placeholder for photos that are gone")
         except (ValueError, LocationValueError):
             raise FileNotFoundError("it is not a valid web address, or redirects to one that is not") from None
         finally:
@@ -103,7 +134,7 @@ class Downloader:
                 _wait_for(host, key[0])
                 started = time.monotonic()
                 try:
-                    answer = self._request(url, key[1], host, attempt, started + seconds_left, limit)
+                    answer = self._request(url, key[1], host, attempt, seconds_left, limit)
                 except HostError as error:
                     seconds_left, attempt = seconds_left - (time.monotonic() - started), attempt + 1
                     if attempt == _TRIES or seconds_left <= 0:
@@ -115,35 +146,56 @@ class Downloader:
                     return answer
 
     def _request(
-        self, url: Url, port: int, host: _Host, attempt: int, deadline: float, limit: int | None
+        self, url: Url, port: int, host: _Host, attempt: int, seconds: float, limit: int | None
     ) -> tuple[urllib3.BaseHTTPResponse, bytes]:
         name = (url.host or "").strip("[]")
-        headers = {**_HEADERS, "Host": url.netloc or ""}
+        headers = {"User-Agent": self._settings.user_agent, "Accept": "image/*,*/*;q=0.5", "Host": url.netloc or ""}
         headers |= urllib3.make_headers(basic_auth=unquote(url.auth)) if url.auth else {}
         headers |= {"Range": "bytes=0-0"} if limit is None else {}  # A signature seldom allows HEAD.
-        with _as_host_error(url.netloc or ""):
-            host.addresses = host.addresses or self._look_up(name, port)
-            # We connect to the very address that was checked, so a second look-up cannot swap it.
-            address = host.addresses[attempt % len(host.addresses)]
-            tls = {"server_hostname": name, "assert_hostname": name} if url.scheme == "https" else {}
-            pool = self._pools.connection_from_host(address, port, url.scheme, tls)
-            timeout = urllib3.Timeout(total=max(deadline - time.monotonic(), 0.01), connect=_CONNECT_SECONDS)
-            reply = pool.urlopen(
-                "GET", url.request_uri, headers=headers, redirect=False, timeout=timeout, preload_content=False
-            )
+        timeout = urllib3.Timeout(total=seconds, connect=_CONNECT_SECONDS)
+        options: dict[str, Any] = {"headers": headers, "redirect": False, "timeout": timeout, "preload_content": False}
+        proxy = self._proxy_for(url)
+        with _as_host_error(url.netloc or ""), within(seconds):
+            host.addresses = host.addresses or self._look_up(name, port, proxied=proxy is not None)
+            if proxy:
+                reply = proxy.urlopen("GET", url._replace(auth=None, fragment=None).url, **options)
+            else:
+                # We connect to the very address that was checked, so a second look-up cannot swap it.
+                address = host.addresses[attempt % len(host.addresses)]
+                tls = {"server_hostname": name, "assert_hostname": name} if url.scheme == "https" else {}
+                pool = self._pools.connection_from_host(address, port, url.scheme, tls)
+                reply = pool.urlopen("GET", url.request_uri, **options)
             try:
+                if proxy and reply.status == 407:
+                    raise _ProxyFaultError
                 if reply.status in (408, 429) or reply.status >= 500:
                     host.paused_until = max(host.paused_until, time.monotonic() + retry_after(reply.headers))
                     raise (_ServerFaultError if reply.status == 500 else HostError)(f"{name} answered {reply.status}")
-                return reply, _body(reply, limit, deadline) if limit and reply.status == 200 else b""
+                return reply, _body(reply, limit) if limit and reply.status == 200 else b""
             finally:
                 if not reply.closed:  # The rest of its body would be taken for the next reply.
                     reply.close()
                 reply.release_conn()
 
-    def _look_up(self, name: str, port: int) -> list[str]:
-        addresses = [str(found[4][0]) for found in socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)]
-        if not self._settings.allow_private_urls and not all(map(is_public, addresses)):
+    def _proxy_for(self, url: Url) -> urllib3.ProxyManager | None:
+        """The one that HTTP_PROXY, HTTPS_PROXY or ALL_PROXY names, unless NO_PROXY has the host."""
+        address = self._proxy_urls.get(url.scheme or "") or self._proxy_urls.get("all")
+        if not address or proxy_bypass(url.netloc or ""):
+            return None
+        if address not in self._proxies:
+            self._proxies[address] = _proxy_pools(address, self._settings.reads_per_host)
+        return self._proxies[address]
+
+    def _look_up(self, name: str, port: int, proxied: bool) -> list[str]:
+        try:
+            addresses = [str(found[4][0]) for found in socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)]
+            is_private = not all(map(is_public, addresses))
+        except socket.gaierror:
+            if not proxied:
+                raise
+            # In many companies only the proxy can look up outside names.
+            addresses, is_private = [name], bool(_INNER_NAME.fullmatch(name))
+        if is_private and not self._settings.allow_private_urls:
             raise PrivateAddressError(f"{name} has a private address. To fetch it, use `allow_private_urls=True`")
         return addresses
 
@@ -153,6 +205,30 @@ def _parsed(url: str) -> Url:
     if parsed.scheme not in ("http", "https") or not parsed.host:
         raise ValueError("not a web address")
     return parsed
+
+
+def _proxy_pools(address: str, connections: int) -> urllib3.ProxyManager:
+    try:
+        proxy = _parsed(address if "://" in address else f"http://{address}")
+    except ValueError:  # The message does not repeat the address, as it may hold a password.
+        raise InputError("HTTP_PROXY, HTTPS_PROXY and ALL_PROXY must be of the form http://HOST:PORT.") from None
+    headers = urllib3.make_headers(proxy_basic_auth=unquote(proxy.auth)) if proxy.auth else {}
+    url = proxy._replace(auth=None).url
+    return with_deadlines(urllib3.ProxyManager(url, _POOLS, proxy_headers=headers, maxsize=connections, retries=False))
+
+
+def _is_placeholder(url: str) -> bool:
+    """By its name, such as Flickr's photo_unavailable.png or Imgur's removed.png."""
+    return bool(_PLACEHOLDER.search(urlsplit(url).path.rpartition("/")[2]))
+
+
+def _check_opt_out(headers: urllib3.HTTPHeaderDict) -> None:
+    for line in headers.getlist("X-Robots-Tag"):
+        first, colon, _ = line.lower().partition(":")
+        # A line may begin with the name of the one robot that it is for.
+        is_for_another = colon and "," not in first and not first.strip().startswith(("ray-caption", "max-", "unav"))
+        if not is_for_another and _OPT_OUTS & set(re.split(r"[\s,:]+", line.lower())):
+            raise OptedOutError("its server forbids training on it (X-Robots-Tag: noai)")
 
 
 def _wait_for(host: _Host, name: str) -> None:
@@ -169,8 +245,13 @@ def _wait_for(host: _Host, name: str) -> None:
 def _as_host_error(name: str) -> Iterator[None]:
     try:
         yield
-    except (HostError, PrivateAddressError, FileTooLargeError):
+    except (HostError, PrivateAddressError, FileTooLargeError, _ProxyFaultError):
         raise
+    except ProxyError as error:
+        # The proxy's refusal of one host comes as a bare OSError. All else is a fault of the proxy itself.
+        if type(error.original_error) is OSError and " 407 " not in str(error.original_error):
+            raise HostError(f"{name} cannot be reached through the proxy") from None
+        raise _ProxyFaultError from None
     except (HTTPError, OSError) as error:
         fault = (
             "cannot be reached" if isinstance(error, NewConnectionError | socket.gaierror) else "gave no whole answer"
@@ -189,14 +270,14 @@ def _version(headers: Mapping[str, str]) -> str | None:
     return headers.get("ETag", "").removeprefix("W/").strip('"') or headers.get("Last-Modified")
 
 
-def _body(reply: urllib3.BaseHTTPResponse, limit: int, deadline: float) -> bytes:
+def _body(reply: urllib3.BaseHTTPResponse, limit: int) -> bytes:
     data, announced = bytearray(), reply.length_remaining or 0
     while max(len(data), announced) <= limit:
         piece = reply.read1(1 << 16)
+        if not (piece or data or "Content-Length" in reply.headers):
+            raise ConnectionResetError  # Headers that break off look like those of an empty file.
         if not piece:
             return bytes(data)
-        if time.monotonic() > deadline:
-            raise TimeoutError
         data += piece
     raise FileTooLargeError(FileInfo("", max(len(data), announced), _version(reply.headers) or ""), limit)
 

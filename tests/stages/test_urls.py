@@ -14,12 +14,13 @@ import pytest
 
 import ray_caption
 from ray_caption import InputError, RayCaptionError, TemporaryError
+from ray_caption.config.settings import UrlSettings
 from ray_caption.sources import downloads
 from ray_caption.sources.downloads import is_public
 from ray_caption.sources.urls import url_uri
 from tests.support.s3_server import free_port
 from tests.support.scenes import scene_bytes
-from tests.support.web_server import web_server
+from tests.support.web_server import dripping_server, web_server
 
 SIGNATURE = "X-Amz-Credential=secret1&X-Amz-Date=20260101&X-Amz-Signature=secret2"
 
@@ -183,7 +184,7 @@ def test_each_bad_answer_costs_one_row(rows, server):
     urls = [server.url + path for path in answers] + ["http://", "http://a b:c/", *server.urls]
     with pytest.raises(TemporaryError, match="4 of the requests failed"):
         rows(urls, max_url_bytes=10**6, url_seconds=2)
-    table = rows(urls, url_seconds=0.3)
+    table = rows(urls, url_seconds=0.3, max_failed_share=1)
     assert rows.last.planned == 4
     assert table.error_kind.fillna("").tolist() == [kind for _, kind in answers.values()] + ["missing"] * 2 + [""] * 40
 
@@ -249,3 +250,71 @@ def test_only_a_list_for_caption_is_fetched(caption, server, tiny_model, tmp_pat
     with pytest.raises(InputError):
         ray_caption.prepare(tmp_path / "captions.csv", tmp_path / "work")
     assert server.requests == []
+
+
+def test_a_host_that_has_served_rows_is_not_taken_for_dead(rows, server, tmp_path):
+    rows(server.urls[:30])
+    server.script = lambda request: (503, {}, b"")
+    for _ in range(2):
+        with pytest.raises(TemporaryError, match="10 of the requests failed"):
+            rows(server.urls)
+        assert not ray_caption.status(tmp_path / "out")["complete"]
+    server.script = lambda request: None
+    assert rows(server.urls).caption.count() == 40
+
+
+@pytest.mark.parametrize("pieces", [400, 1])
+def test_headers_that_drip_or_break_off_are_a_passing_fault(pieces, monkeypatch):
+    monkeypatch.setattr(downloads, "_TRIES", 1)
+    with dripping_server(pieces) as url:
+        started = time.monotonic()
+        with pytest.raises(downloads.HostError, match="no whole answer"):
+            downloads.Downloader(UrlSettings(allow_private_urls=True, url_seconds=0.5)).read(f"{url}/a.jpg", 1000)
+        assert time.monotonic() - started < 10
+
+
+def test_a_redirect_to_a_placeholder_is_missing_and_one_with_accents_is_followed(rows, server):
+    moves = {"/gone.jpg": "/photo_unavailable.png", "/old.jpg": "/café.jpg".encode().decode("latin-1")}
+    moves |= {"/missing-cat.jpg": "/new/missing-cat.jpg"}
+    served = ("/photo_unavailable.png", "/caf%C3%A9.jpg", "/new/missing-cat.jpg")
+    server.files = dict.fromkeys(served, scene_bytes(1))
+    server.script = lambda request: (302, {"Location": moves[request.path]}, b"") if request.path in moves else None
+    table = rows([server.url + path for path in moves])
+    assert table.error_kind.fillna("").tolist() == ["missing", "", ""]
+
+
+def test_the_user_agent_can_be_set(rows, server):
+    rows(server.urls[:1], user_agent="Archive/1.0 (me@example.org)")
+    assert server.requests[0].headers["User-Agent"] == "Archive/1.0 (me@example.org)"
+    with pytest.raises(InputError, match="user_agent"):
+        rows(server.urls[:1], user_agent="a\r\nCookie: b")
+
+
+def test_photos_that_opt_out_of_training_can_be_skipped(rows, server):
+    tags = ["noindex, NoAI", "ray-caption: noimageai", "otherbot: noai", "noarchive"]
+    server.script = lambda request: (200, {"X-Robots-Tag": tags[int(request.path[1])]}, scene_bytes(1))
+    assert rows(server.urls[:4], skip_noai=True).error_kind.fillna("").tolist() == ["denied", "denied", "", ""]
+    assert rows(server.urls[:4], retry_failed=True).caption.count() == 4
+
+
+def test_a_proxy_is_used_and_private_addresses_stay_refused(rows, server, names, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", server.url.replace("//", "//me:p%40ss@"))
+    monkeypatch.setenv("NO_PROXY", "direct.test")
+    names["inner.test"] = names["direct.test"] = itertools.repeat("127.0.0.1")
+    server.files["http://photos.invalid/1.jpg"] = scene_bytes(1)
+    urls = ["http://photos.invalid/1.jpg", "http://inner.test/1.jpg", "http://wiki.internal/1.jpg", server.urls[0]]
+    assert rows(urls, allow_private_urls=False, max_failed_share=1).error_kind.fillna("").tolist() == [
+        "",
+        *["private_url"] * 3,
+    ]
+    assert [each.headers["Proxy-Authorization"] for each in server.requests] == ["Basic bWU6cEBzcw=="]
+    assert rows([f"http://direct.test:{server.port}/2.jpg"]).caption.count() == 1
+    assert server.requests[-1].path == "/2.jpg"
+
+
+def test_a_proxy_that_is_down_or_wants_a_password_is_an_outage(rows, server, monkeypatch):
+    server.script = lambda request: (407, {}, b"")
+    for proxy in (server.url, f"http://127.0.0.1:{free_port()}"):
+        monkeypatch.setenv("HTTP_PROXY", proxy)
+        with pytest.raises(TemporaryError, match="check HTTP_PROXY"):
+            rows(["http://photos.invalid/1.jpg"])
