@@ -53,7 +53,7 @@ def show_captions(output: str, most: int) -> None:
             break
     _show_rows(rows[:most], confidence, recipe.min_confidence)
     if len(rows) > most:
-        log.info("For all the captions: ray-caption export %s --format csv -o captions.csv", output)
+        log.info("For all the captions: ray-caption export %s -o exported.csv", output)
 
 
 def _show_rows(rows: list[dict[str, Any]], confidence: str, min_confidence: float) -> None:
@@ -113,7 +113,8 @@ def _cider(score: float | None) -> str:
 def _training(summary: "TrainingSummary") -> Iterator[str]:
     score = _cider(summary.validation_cider) + upper_bound_note(summary.upper_bound)
     score += model_labelled_note(summary.teachers)
-    yield f"Best epoch {summary.best_epoch} of {summary.epochs}, {score}: {summary.model}"
+    best = f"Best epoch {summary.best_epoch} of {summary.epochs}" if summary.best_epoch else "The start is best"
+    yield f"{best}, {score}: {summary.model}"
 
 
 def _search(summary: "SearchSummary") -> Iterator[str]:
