@@ -19,7 +19,7 @@ PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive RAY_worker_niceness=0 PYTHONP
 test: $(INSTALLED)
 	$(PYTEST) -m "not slow"
 
-# Kills, clusters of several nodes, and real backbones. Tests whose backbone cannot be downloaded are skipped.
+# Kills, clusters of several nodes, the manual, and real backbones. Tests whose backbone cannot be downloaded are skipped.
 test-slow: $(INSTALLED)
 	-@$(MAKE) --no-print-directory backbone
 	$(PYTEST) -m slow

@@ -12,7 +12,8 @@ TEMPLATE = (
 )
 
 
-def write_vlm(folder, seed=0):
+def write_vlm(folder, seed=0, reply=None):
+    """With `reply`, a sentence of different WORDS, that is all that it ever says."""
     words = Tokenizer(models.WordLevel({word: id for id, word in enumerate(["<pad>", "<unk>", *WORDS])}, "<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -31,6 +32,19 @@ def write_vlm(folder, seed=0):
         pad_token_id=0,
     )
     torch.manual_seed(seed)
-    transformers.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
+    model = transformers.Idefics3ForConditionalGeneration(config)
+    if reply:
+        _recite(model, tokenizer.convert_tokens_to_ids(["Assistant:", *reply.split(), tokenizer.eos_token]))
+    model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
+
+
+@torch.no_grad()
+def _recite(model, tokens):
+    """With its one layer silenced, a token alone decides the next."""
+    text = model.model.text_model
+    for weight in (text.layers[0].self_attn.o_proj.weight, text.layers[0].mlp.down_proj.weight, model.lm_head.weight):
+        weight.zero_()
+    torch.nn.init.eye_(text.embed_tokens.weight)
+    model.lm_head.weight[tokens[1:], tokens[:-1]] = 10
