@@ -62,7 +62,7 @@ def record_path(exported_file: str) -> str:
 def exported_teachers(dataset: str) -> list[str]:
     """The models behind a folder, a shard or a table that was exported, even if some captions were edited since."""
     is_file = files.stat(dataset) is not None
-    record = ExportRecord.find(record_path(dataset)) if is_file else None
+    record = ExportRecord.find(record_path(dataset) if is_file else files.join(dataset, SIDECARS_FILE))
     record = record or ExportRecord.find(files.join(files.parent(dataset) if is_file else dataset, TRAINING_SET_FILE))
     if record:
         return record.teachers

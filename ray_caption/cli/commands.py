@@ -194,12 +194,20 @@ def export(
     join: Annotated[
         str | None, Option(metavar="TABLE", help="Write this list's own rows, each with its photo's caption.")
     ] = None,
-    min_confidence: Annotated[float | None, Option(metavar="X", help="Leave out less confident captions.")] = None,
+    min_confidence: Annotated[
+        float | None,
+        Option(
+            metavar="X", help="Leave out less confident captions. 0 keeps doubtful ones in sidecars and training sets."
+        ),
+    ] = None,
     search: Annotated[str | None, Option(metavar="WORDS", help="Only captions that have all these words.")] = None,
     sentence_case: Annotated[bool, Option("--sentence-case", help="Add a capital and a full stop.")] = False,
     short_names: Annotated[bool, Option("--short-names", help="For xmp: write a.xmp, not a.jpg.xmp.")] = False,
     allow_private_urls: AllowPrivateUrls = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a file even if we did not export it.")] = False,
+    overwrite: Annotated[
+        bool,
+        Option("--overwrite", help="Replace a file that is not ours or was edited, or a much larger training set."),
+    ] = False,
     verbose: Verbose = False,
 ) -> None:
     """Write captions as other tools want them."""

@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 
 from ray_caption.artifacts.caption_output import confidence_column
 from ray_caption.errors import InputError
+from ray_caption.exports.selection import keyword_columns
+from ray_caption.exports.tables import rounded_scores
 from ray_caption.progress import log, meter
 from ray_caption.sources.folders import Skipped
 from ray_caption.sources.listing import look_up
@@ -28,6 +30,8 @@ ADDED = pa.schema(
         "caption_model_id": pa.string(),
     }
 )
+_KEYWORDS = pa.schema({"caption_keywords": pa.list_(pa.string()), "caption_keyword_scores": pa.list_(pa.float64())})
+"""They follow the others, if the output has keywords."""
 _NO_PHOTO = "no_photo: This row names none."
 _NOT_CAPTIONED = "not_captioned: The output has no row for it. Run caption on this table."
 _CACHE_KIB = 256 * 1024
@@ -68,10 +72,12 @@ class JoinedColumns(NamedTuple):
     """Each has a name of its own, as Parquet and JSON need."""
     own_headings: list[str]
     """The user's header as it was written."""
+    added: pa.Schema
+    """Ours, without any `generated_` before their names."""
 
 
-def joined_columns(path: str) -> JoinedColumns:
-    """Ours get `generated_` before their names if the table has one of those names."""
+def joined_columns(path: str, output: pa.Schema, as_text: bool) -> JoinedColumns:
+    """Ours get `generated_` before their names if the table has one of those names. CSV wants keywords `as_text`."""
     if not (files.stat(path) or files.is_folder(path)):
         raise InputError(f"{path} does not exist.")
     if files.is_folder(path) or files.suffix(path) not in LIST_SUFFIXES:
@@ -82,27 +88,32 @@ def joined_columns(path: str) -> JoinedColumns:
     # pandas gives the same names to columns that have none.
     names = [name or f"Unnamed: {place}" for place, name in enumerate(column_names(path, first.rows))]
     own = [column.with_name(name) for column, name in zip(first.rows.schema, names, strict=True)]
+    keywords = [column.with_type(pa.string()) if as_text else column for column in _KEYWORDS]
+    ours = pa.schema([*ADDED, *(keywords if keyword_columns(output) else [])])
     prefix, taken = "", {column.name.lower() for column in own}
-    while any(prefix + name in taken for name in ADDED.names):
+    while any(prefix + name in taken for name in ours.names):
         prefix += "generated_"
-    added = [column.with_name(prefix + column.name) for column in ADDED]
-    return JoinedColumns(pa.schema([*own, *added]), first.rows.column_names)
+    added = [column.with_name(prefix + column.name) for column in ours]
+    return JoinedColumns(pa.schema([*own, *added]), first.rows.column_names, ours)
 
 
-def join_captions(path: str, schema: pa.Schema, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def join_captions(path: str, columns: JoinedColumns, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Every row of the table, in its order, with its caption or the reason for none."""
     respell, matched, column = Respeller(), 0, ""
+    # SQLite has no lists, so they pass through it as JSON.
+    stored = [each.with_type(pa.string()) if pa.types.is_list(each.type) else each for each in columns.added]
     with (
         meter("Joining", None, "rows") as shown,
-        lookup_of(map(_outcomes, parts), ADDED.insert(0, pa.field("uri", pa.string()))) as captions,
+        lookup_of(map(_outcomes, parts), pa.schema([("uri", pa.string()), *stored])) as captions,
     ):
         for entries in read_entries(path, Skipped()):
-            found, column = _find(captions, entries, respell), schema.names[entries.column]
+            found, column = _find(captions, entries, respell), columns.schema.names[entries.column]
             matched += len(found) - found["uri"].null_count
             no_row = pc.if_else(entries.uris.is_null(), _NO_PHOTO, _NOT_CAPTIONED)
             errors = pc.if_else(found["uri"].is_null(), no_row, found["caption_error"])
             added = [errors if name == "caption_error" else found[name] for name in ADDED.names]
-            yield pa.table([*entries.rows.columns, *added], schema=schema)
+            added += [_from_json(found[each.name], each.type) for each in list(columns.added)[len(ADDED) :]]
+            yield pa.table([*entries.rows.columns, *added], schema=columns.schema)
             shown.update(shown.done + len(found))
     if not matched:
         log.warning(
@@ -129,7 +140,20 @@ def listed_rows(path: str, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
 def _outcomes(part: pa.Table) -> pa.Table:
     errors = pc.binary_join_element_wise(part["error_kind"], part["error"], ": ")
     columns = [part["uri"], part["caption"], part[confidence_column(part.schema)], errors, part["model_id"]]
-    return pa.table(columns, names=["uri", *ADDED.names])
+    if not keyword_columns(part.schema):
+        return pa.table(columns, names=["uri", *ADDED.names])
+    words, scores = keyword_columns(part.schema)
+    for lists in (part[words], rounded_scores(part[scores])):
+        columns.append(pa.array([None if row is None else json.dumps(row) for row in lists.to_pylist()], pa.string()))
+    return pa.table(columns, names=["uri", *ADDED.names, *_KEYWORDS.names])
+
+
+def _from_json(lists: pa.ChunkedArray, wanted: pa.DataType) -> pa.Array:
+    """As text, a list is `dog; grass`, which a spreadsheet shows well and a shop's importer can split."""
+    rows = [text and json.loads(text) for text in lists.to_pylist()]
+    if wanted == pa.string():
+        rows = ["; ".join(map(str, row)) if row else None for row in rows]
+    return pa.array(rows, wanted)
 
 
 def _find(captions: Lookup, entries: Entries, respell: Respeller) -> pa.Table:

@@ -7,11 +7,18 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ray_caption.artifacts.caption_output import confidence_column
+from ray_caption.artifacts.caption_output import confidence_column, model_column_names
+from ray_caption.batch.circuit_breaker import HANDFUL
 from ray_caption.errors import InputError
-from ray_caption.progress import log
+from ray_caption.progress import counted, log
 from ray_caption.storage.tables import PartTable
 from ray_caption.text.tokens import sentence_case
+
+KEYWORDS, KEYWORD_SCORES = "keywords", "keyword_scores"
+DOUBTFUL = "_doubtful"
+_SURE_KEYWORD = 0.5
+"""A tag has no room for a score, so only a keyword that is likely to be right becomes one."""
+_MAX_LOST_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,21 @@ class Selection:
 
     def marked_rows(self, table: PartTable) -> Iterator[pa.Table]:
         """Like `rows`, but a doubtful caption gives way to an error that says so."""
+        for part, is_doubtful in self._judged(table, self.min_confidence or 0):
+            yield _without_doubtful(part, is_doubtful, self.min_confidence) if self.min_confidence else part
+
+    def rows_to_deliver(self, table: PartTable, default_cut: float) -> Iterator[pa.Table]:
+        """For formats that show a caption without its confidence. Doubtful ones are marked in the column DOUBTFUL."""
+        cut, doubtful = default_cut if self.min_confidence is None else self.min_confidence, 0
+        for part, is_doubtful in self._judged(table, cut):
+            doubtful += pc.sum(is_doubtful, min_count=0).as_py()
+            yield part.append_column(DOUBTFUL, is_doubtful)
+        if doubtful:
+            count = counted(doubtful, "doubtful caption")
+            log.warning("left out %s, with a confidence below %g; `min_confidence=0` keeps them", count, cut)
+
+    def _judged(self, table: PartTable, cut: float) -> Iterator[tuple[pa.Table, pa.ChunkedArray]]:
+        """The rows that pass the other filters, and whether each is below the cut."""
         confidence, has_confidence = confidence_column(table.schema), False
         for part in table.read():
             part = part.filter(pc.field("run_id") >= self.first_run)
@@ -41,11 +63,31 @@ class Selection:
                 pattern = rf"(^|[^\pL\pN]){re.escape(word)}($|[^\pL\pN])" if word.isascii() else re.escape(word)
                 part = part.filter(pc.match_substring_regex(part["caption"], pattern, ignore_case=True))
             has_confidence |= part[confidence].null_count < len(part)
-            if self.min_confidence:
-                part = _without_doubtful(part, pc.less(part[confidence], self.min_confidence), self.min_confidence)
-            yield _in_sentence_case(part) if self.sentence_case else part
+            is_doubtful = pc.less(part[confidence], cut).fill_null(False)
+            yield _in_sentence_case(part) if self.sentence_case else part, is_doubtful
         if self.min_confidence and not has_confidence:
             log.warning("none of these captions has a confidence, so `min_confidence` left none out")
+
+
+def keyword_columns(schema: pa.Schema) -> list[str]:
+    """The output's names for the model's keywords and their scores. Empty if its model gives no keywords."""
+    names = model_column_names(schema)
+    return [names[KEYWORDS], names[KEYWORD_SCORES]] if {KEYWORDS, KEYWORD_SCORES} <= names.keys() else []
+
+
+def scored_keywords(part: pa.Table) -> list[list[tuple[str, float]]]:
+    """Each row's keywords with their scores, best first."""
+    columns = [part[name].to_pylist() for name in keyword_columns(part.schema)] or [[None] * len(part)] * 2
+    return [list(zip(words or [], scores or [], strict=False)) for words, scores in zip(*columns, strict=True)]
+
+
+def sure_keywords(part: pa.Table) -> list[list[str]]:
+    return [[word for word, score in row if score >= _SURE_KEYWORD] for row in scored_keywords(part)]
+
+
+def is_large_loss(lost: int, total: int) -> bool:
+    """By the measure that `prune` has by default."""
+    return lost > max(HANDFUL, _MAX_LOST_SHARE * total)
 
 
 def _with(part: pa.Table, name: str, values: pa.Array) -> pa.Table:
@@ -55,7 +97,7 @@ def _with(part: pa.Table, name: str, values: pa.Array) -> pa.Table:
 def _without_doubtful(part: pa.Table, is_doubtful: pa.ChunkedArray, cut: float) -> pa.Table:
     replacements = {"caption": None, "error_kind": "doubtful", "error": f"Its confidence is below {cut}."}
     for name, text in replacements.items():
-        part = _with(part, name, pc.if_else(is_doubtful.fill_null(False), pa.scalar(text, pa.string()), part[name]))
+        part = _with(part, name, pc.if_else(is_doubtful, pa.scalar(text, pa.string()), part[name]))
     return part
 
 

@@ -1,157 +1,219 @@
-"""A file of text or XMP for each image. A short name, `1.txt` for `1.jpg`, is used only if no other image claims it."""
+"""A file of text or XMP for each image. Only our own text is updated or withdrawn, and never a person's."""
 
-import array
-import posixpath
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import NamedTuple
-from urllib.parse import unquote
+from typing import NamedTuple, Protocol
 
-import numpy as np
 import pyarrow as pa
 
-from ray_caption.errors import InputError
-from ray_caption.exports.xmp import merge_xmp
+from ray_caption.artifacts.export_record import SIDECARS_FILE, ExportRecord, digest_of
+from ray_caption.exports.selection import DOUBTFUL, is_large_loss, sure_keywords
+from ray_caption.exports.sidecar_places import Place, SidecarLayout
+from ray_caption.exports.xmp import has_only_our_fields, merge_xmp
 from ray_caption.progress import counted, log
 from ray_caption.sources.folders import Skipped
+from ray_caption.sources.listing import look_up
 from ray_caption.sources.uris import parse_uri
 from ray_caption.storage import files
-from ray_caption.storage.documents import Document, fingerprint
-from ray_caption.storage.tables import PartTable
+from ray_caption.storage.tables import ErrorKind
+from ray_caption.text.tokens import sentence_case
 
-
-class _Roots(Document):
-    """For each folder that an output's sidecars have gone to, the folder of photos that it mirrors."""
-
-    by_dest: dict[str, str] = {}  # noqa: RUF012 - pydantic copies defaults
-
-
-class SidecarKind(NamedTuple):
-    suffix: str
-    short_names: bool
-    merge: Callable[[bytes | None, str, bool], tuple[bytes | None, str]]
-    """From what the file holds, the caption and `overwrite` to its new content, if any, and the outcome."""
-
-
-def _merge_text(existing: bytes | None, caption: str, overwrite: bool) -> tuple[bytes | None, str]:
-    text = f"{caption}\n".encode()
-    if existing is None or overwrite:
-        return text, "written"
-    return None, "written" if existing == text else "kept"
-
-
-SIDECARS = {"sidecar": SidecarKind(".txt", True, _merge_text), "xmp": SidecarKind(".xmp", False, merge_xmp)}
+SIDECARS = ("sidecar", "xmp")
 _WARNINGS = {
-    "kept": "kept the other text in {count}, such as {example}; `overwrite=True` replaces it",
-    "unreadable": "left {count} alone that cannot be read as XMP, such as {example}",
-    "homeless": "wrote no sidecar for {count} in a container or at a URL, such as {example}; that needs `dest`",
-    "gone": "wrote no sidecar for {count} no longer there, such as {example}",
+    "kept": ("file", "kept the other text in {count}, such as {example}; `overwrite=True` replaces it"),
+    "unreadable": ("file", "left {count} alone that cannot be read as XMP, such as {example}"),
+    "homeless": (
+        "image",
+        "wrote no sidecar for {count} in a container or at a URL, such as {example}; that needs `dest`",
+    ),
+    "gone": ("image", "wrote no sidecar for {count} no longer there, such as {example}"),
+    "changed": ("image", "left out {count} changed since captioning, such as {example}; run caption again"),
+    "withdrawn": ("file", "withdrew our earlier caption from {count}, such as {example}"),
 }
+_UNFIT_PHOTO = (ErrorKind.CORRUPT, ErrorKind.DECODER_CRASHED, ErrorKind.REFUSED, ErrorKind.NO_CAPTION)
+"""The photo was read and got no caption, so an earlier one is withdrawn. Other errors leave a sidecar as it is."""
+
+
+class _Row(NamedTuple):
+    uri: str
+    version: str | None
+    caption: str | None
+    is_withheld: bool
+    """Its caption is not to be written, and our earlier one is to go."""
+    keywords: list[str]
+
+
+class _Kind(Protocol):
+    """A format of sidecar."""
+
+    def open_folders(self, folders: Iterable[str], pool: ThreadPoolExecutor) -> None:
+        """Called before any sidecar in them is updated."""
+
+    def update(self, place: Place, row: _Row) -> tuple[str, str]:
+        """Returns what became of the caption, and the sidecar's path."""
+
+    def close(self) -> None: ...
+
+
+class _TextSidecars:
+    """`1.txt` for `1.jpg`. Text has no room for a mark, so a record in the folder tells which files are ours."""
+
+    def __init__(self, dest: str | None, teachers: list[str], overwrite: bool) -> None:
+        self._dest, self._teachers, self._overwrite = dest, teachers, overwrite
+        self._records: dict[str, ExportRecord] = {}
+        self._unsaved: set[str] = set()
+
+    def open_folders(self, folders: Iterable[str], pool: ThreadPoolExecutor) -> None:
+        new = list({self._dest or folder for folder in folders} - self._records.keys())
+        found = pool.map(ExportRecord.find, [files.join(folder, SIDECARS_FILE) for folder in new])
+        self._records |= {folder: record or ExportRecord() for folder, record in zip(new, found, strict=True)}
+
+    def update(self, place: Place, row: _Row) -> tuple[str, str]:
+        path = (place.short or place.long) + ".txt"
+        folder = self._dest or files.parent(path)
+        record, name = self._records[folder], path.removeprefix(folder).lstrip("/")
+        existing = _read(path)
+        # A file that has the output's own caption is ours too. A release left no record, and neither does a kill.
+        is_ours = not existing or record.owns(name, digest_of(existing)) or _says(existing, row.caption)
+        if not is_ours and (row.is_withheld or not self._overwrite):
+            return "absent" if row.is_withheld else "kept", path
+        content = b"" if row.is_withheld else f"{row.caption}\n".encode()
+        _replace(path, existing, content)
+        if record.digests.get(name) != (digest_of(content) if content else None):
+            self._unsaved.add(folder)
+            if content:
+                record.digests[name] = digest_of(content)
+            else:
+                del record.digests[name]
+        return "written" if content else "withdrawn" if existing else "absent", path
+
+    def close(self) -> None:
+        for folder in self._unsaved:
+            record = self._records[folder]
+            record.teachers = sorted({*record.teachers, *self._teachers}) if record.digests else []
+            record.save(files.join(folder, SIDECARS_FILE))
+
+
+def _says(text: bytes, caption: str | None) -> bool:
+    """Whether it is the caption as we write it, with or without sentence case."""
+    if not caption or not text.endswith(b"\n"):
+        return False
+    return sentence_case(text[:-1].decode(errors="replace")) == sentence_case(caption)
+
+
+class _XmpSidecars:
+    """`1.jpg.xmp` for `1.jpg`, unless a person has a sidecar under another name. A second one would hide theirs."""
+
+    def __init__(self, short_names: bool, overwrite: bool) -> None:
+        self._short_names, self._overwrite = short_names, overwrite
+        self._existing: dict[str, dict[str, list[str]]] = {}
+        """For each folder, its sidecars by their names without case."""
+
+    def open_folders(self, folders: Iterable[str], pool: ThreadPoolExecutor) -> None:
+        new = list(set(folders) - self._existing.keys())
+        for folder, names in zip(new, pool.map(files.list_names, new), strict=True):
+            self._existing[folder] = {}
+            for name in names:
+                if files.suffix(name) == ".xmp":
+                    self._existing[folder].setdefault(name.casefold(), []).append(files.join(folder, name))
+
+    def update(self, place: Place, row: _Row) -> tuple[str, str]:
+        usual = ((self._short_names and place.short) or place.long) + ".xmp"
+        paths = [*self._find(place.long, any_case=not place.has_case_twin), *self._find(place.short)]
+        contents = {path: _read(path) for path in paths}
+        theirs = [path for path, content in contents.items() if not has_only_our_fields(content)]
+        targets = theirs or [usual, *contents]
+        if self._short_names and place.short and not set(theirs) & set(self._find(place.short)):
+            targets.append(usual)  # It was asked for, and hides nothing.
+        # Two photos cannot share `1.xmp`. Each gets a copy of it, so that what a person put there stays in sight.
+        shared = [] if contents or place.short else self._find(place.stem)
+        start = next((each for each in map(_read, shared) if merge_xmp(each, None, [], False)[1] != "unreadable"), b"")
+        caption, outcomes = None if row.is_withheld else row.caption, []
+        for path in dict.fromkeys(targets):
+            existing = contents[path] if path in contents else _read(path)
+            merged, outcome = merge_xmp(existing or start, caption, row.keywords, self._overwrite)
+            if existing or caption or row.keywords:
+                _replace(path, existing, merged)
+            outcomes.append((outcome, path))
+        for path in contents.keys() - set(targets):  # It is all ours, and it hides a person's.
+            _replace(path, contents[path], b"")
+        return next((each for each in outcomes if each[0] not in ("written", "absent")), outcomes[0])
+
+    def _find(self, stem: str | None, any_case: bool = True) -> list[str]:
+        if stem is None:
+            return []
+        paths = self._existing[files.parent(stem)].get(f"{files.name(stem)}.xmp".casefold(), [])
+        return [path for path in paths if any_case or path.startswith(stem)]
+
+    def close(self) -> None:
+        """Each file is its own record, so nothing is left to save."""
+
+
+def _read(path: str) -> bytes:
+    return files.read_bytes(path) if files.stat(path) else b""
+
+
+def _replace(path: str, existing: bytes, content: bytes) -> None:
+    """A file with nothing left in it is deleted. A link stays a link."""
+    if content == existing:
+        return
+    real_path = files.follow_link(path)
+    if content or files.resolve(path) != real_path:
+        files.write_bytes(real_path, content)
+    else:
+        files.delete(path)
 
 
 def write_sidecars(
-    kind: SidecarKind,
+    format: str,
     parts: Iterable[pa.Table],
-    table: PartTable,
-    input_root: str | None,
-    dest: str | None,
+    layout: SidecarLayout,
+    teachers: list[str],
+    short_names: bool,
     overwrite: bool,
 ) -> int:
-    """Write beside the images, or in the same tree of folders under `dest`. Returns how many are in place."""
-    root, contested = _survey((uri for part in table.read(["uri"]) for uri in part["uri"].to_pylist()), dest)
-    if dest and root is not None:
-        root = _pinned_root(table.folder, dest, root if input_root is None else files.common_folder([root, input_root]))
-    outcomes = Skipped()
+    """Bring the sidecars of these rows up to date. Returns how many captions are in place."""
+    kind: _Kind
+    kind = _XmpSidecars(short_names, overwrite) if format == "xmp" else _TextSidecars(layout.dest, teachers, overwrite)
+    outcomes, changed, total = Skipped(), list[_Row](), 0
 
-    def write(uri: str, caption: str) -> tuple[str, str]:
-        """Returns what became of it, and its path."""
-        image = _as_path(uri)
-        is_short = kind.short_names and _short_name_key(image) not in contested
-        path = (posixpath.splitext(image)[0] if is_short else image) + kind.suffix
-        if dest:
-            relative = posixpath.relpath("/" + "/".join(_steps(path)), "/" + "/".join(_steps(root or "")))
-            path = files.join(dest, *_steps(relative))
-        elif parse_uri(uri).kind != "file":
-            return "homeless", uri
-        elif not files.stat(image):
-            return "gone", image
-        content, outcome = kind.merge(files.read_bytes(path) if files.stat(path) else None, caption, overwrite)
-        if content is not None:
-            files.write_bytes(path, content)
-        return outcome, path
+    def update(row: _Row, place: Place) -> tuple[str, str]:
+        (photo,) = look_up([row.uri])
+        if photo is None and not layout.dest:
+            return "gone" if row.caption else "absent", place.long
+        if photo and row.version and photo.version != row.version:
+            changed.append(row._replace(is_withheld=True, keywords=[]))
+            return "changed", photo.path
+        return kind.update(place, row)
 
-    with ThreadPoolExecutor(16) as pool:
-        for part in parts:
-            part = part.filter(part["caption"].is_valid())
-            for outcome, path in pool.map(write, part["uri"].to_pylist(), part["caption"].to_pylist()):
-                outcomes.add(outcome, path)
+    try:
+        with ThreadPoolExecutor(16) as pool:
+            for part in parts:
+                rows = []
+                for row in _rows(part):
+                    if layout.dest or parse_uri(row.uri).kind == "file":
+                        rows.append(row)
+                    elif row.caption:
+                        outcomes.add("homeless", row.uri)
+                places, total = [layout.place(row.uri) for row in rows], total + len(rows)
+                kind.open_folders((files.parent(place.long) for place in places), pool)
+                for outcome, path in pool.map(update, rows, places):
+                    outcomes.add(outcome, path)
+            # So many changed photos are more likely a tree that was restored, whose sidecars are still right.
+            if not is_large_loss(len(changed), total):
+                for outcome, path in pool.map(lambda row: kind.update(layout.place(row.uri), row), changed):
+                    outcomes.add(outcome, path)
+    finally:
+        kind.close()
     for outcome, example in outcomes.examples.items():
         if outcome in _WARNINGS:
-            count = counted(outcomes.counts[outcome], "image" if outcome in ("gone", "homeless") else "file")
-            log.warning("%s", _WARNINGS[outcome].format(count=count, example=example))
+            noun, warning = _WARNINGS[outcome]
+            log.warning("%s", warning.format(count=counted(outcomes.counts[outcome], noun), example=example))
     return outcomes.counts["written"]
 
 
-def _pinned_root(output: str, dest: str, wanted: str) -> str:
-    """The first export to a folder fixes its root, so that a later one cannot shift the tree."""
-    path = files.join(output, "_sidecars.json")
-    roots = _Roots.find(path) or _Roots()
-    if dest not in roots.by_dest or not files.list_names(dest):
-        with suppress(PermissionError):  # Someone who may only read an output can still export it.
-            _Roots(by_dest=roots.by_dest | {dest: wanted}).save(path)
-        return wanted
-    return roots.by_dest[dest]
-
-
-def move_sidecar_roots(output: str, old: str, new: str) -> None:
-    """After the photos have moved, their sidecars stay where they are."""
-    path = files.join(output, "_sidecars.json")
-    roots = _Roots.find(path)
-    if roots:
-        moved = {
-            dest: new + root.removeprefix(old) for dest, root in roots.by_dest.items() if files.is_under(root, old)
-        }
-        _Roots(by_dest=roots.by_dest | moved).save(path)
-
-
-def _steps(path: str) -> list[str]:
-    # A tar member or an S3 key may have ".." in its name, which must not lead out of the destination.
-    steps = "/".join(files.split_scheme(path)).split("/")
-    return ["__" if step == ".." else step for step in steps if step not in ("", ".")]
-
-
-def _as_path(uri: str) -> str:
-    """A container counts as a folder of its members, and a host as a folder of its URLs."""
-    address = parse_uri(uri)
-    if address.kind == "url":
-        plain, _, query = uri.partition("?")
-        return "/".join(["", *_steps(unquote(plain).replace("\0", ""))]) + (f"-{fingerprint(query)}" if query else "")
-    return files.join(address.path, *_steps(address.member)) if address.member else address.path
-
-
-def _short_name_key(image: str) -> int:
-    return hash(posixpath.splitext(image)[0].casefold())  # Some file systems ignore case.
-
-
-def _survey(uris: Iterable[str], dest: str | None) -> tuple[str | None, set[int]]:
-    """The folder that holds all the images, and the keys of the short names that two of them would claim."""
-    keys = array.array("q")
-    root: str | None = None
-    has_files = has_others = False
-    for uri in uris:
-        address, image = parse_uri(uri), _as_path(uri)
-        has_files, has_others = has_files or address.kind == "file", has_others or address.kind != "file"
-        if dest is None and address.kind == "file" and files.is_remote(image):
-            files.resolve_writable(image)
-        file = image if address.kind == "url" else address.path
-        if root is None or not files.is_under(file, root):
-            root = files.common_folder([files.parent(file), *([] if root is None else [root])])
-        # The long name counts too: 1.jpg.txt is also the short name of 1.jpg.png.
-        keys.extend(
-            [_short_name_key(image), hash(image.casefold())] if files.suffix(image) else [hash(image.casefold())]
-        )
-    if dest is None and has_others and not has_files:
-        raise InputError("No sidecar can go beside a URL, or an image inside a container. Name a folder in `dest`.")
-    ordered = np.sort(np.frombuffer(keys, np.int64))
-    return root, set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
+def _rows(part: pa.Table) -> Iterable[_Row]:
+    columns = [part[name].to_pylist() for name in ("uri", "source_version", "caption", "error_kind", DOUBTFUL)]
+    for uri, version, caption, error, is_doubtful, keywords in zip(*columns, sure_keywords(part), strict=True):
+        if caption is not None or error in _UNFIT_PHOTO:
+            yield _Row(uri, version, caption, is_doubtful or caption is None, keywords)

@@ -11,6 +11,8 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ray_caption.artifacts.caption_output import EMBEDDING, model_column_names
+from ray_caption.exports.selection import KEYWORD_SCORES
 from ray_caption.progress import counted, log
 from ray_caption.sources.uris import image_name
 from ray_caption.storage import files
@@ -76,6 +78,27 @@ def write_csv(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO, own_
     return rows
 
 
+def for_spreadsheets(parts: Iterable[pa.Table], schema: pa.Schema) -> tuple[Iterable[pa.Table], pa.Schema]:
+    """An output's rows without their embeddings, which would be most of a CSV file, and with short keyword scores."""
+    names = model_column_names(schema)
+    kept = [name for name in schema.names if name != names.get(EMBEDDING.name)]
+
+    def shorten(part: pa.Table) -> pa.Table:
+        if scores := names.get(KEYWORD_SCORES):
+            part = part.set_column(part.column_names.index(scores), scores, rounded_scores(part[scores]))
+        return part.select(kept)
+
+    if len(kept) < len(schema):
+        log.info("CSV leaves out the embeddings. Parquet and JSON Lines have them.")
+    return map(shorten, parts), pa.schema(map(schema.field, kept))
+
+
+def rounded_scores(scores: pa.ChunkedArray) -> pa.Array:
+    """As text, a float32 of 0.9 would be 0.8999999761581421."""
+    rounded = [row and [round(score, 3) for score in row] for row in scores.to_pylist()]
+    return pa.array(rounded, pa.list_(pa.float64()))
+
+
 def _write_parquet(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> int:
     rows = 0
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
@@ -85,7 +108,7 @@ def _write_parquet(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO)
     return rows
 
 
-def _coco_id(row: dict[str, Any]) -> int | str:
+def coco_id(row: dict[str, Any]) -> int | str:
     """The list's own `image_id`, else the number in a COCO file's name, else the `uri`."""
     if row.get("image_id") is not None:
         number = _NUMBER.fullmatch(str(row["image_id"]))
@@ -100,7 +123,7 @@ def _write_coco(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) ->
     for part in parts:
         for row in part.filter(part["caption"].is_valid()).to_pylist():
             file.write(b",\n" if rows else b"\n")
-            file.write(json.dumps({"image_id": _coco_id(row), "caption": row["caption"]}).encode())
+            file.write(json.dumps({"image_id": coco_id(row), "caption": row["caption"]}).encode())
             rows += 1
     file.write(b"\n]\n")
     return rows

@@ -1,37 +1,38 @@
 """Photos with their captions, as a folder that a trainer reads: WebDataset shards, or Hugging Face's image folder."""
 
-import array
 import io
 import itertools
 import json
-import re
 import tarfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from PIL import ExifTags, Image
 
 from ray_caption.artifacts.caption_output import confidence_column
-from ray_caption.artifacts.export_record import TRAINING_SET_FILE, ExportRecord
-from ray_caption.artifacts.recipe import Recipe
 from ray_caption.config.settings import BatchSettings, UrlSettings
-from ray_caption.errors import InputError, RayCaptionError, TemporaryError
+from ray_caption.errors import RayCaptionError, TemporaryError
+from ray_caption.exports.selection import DOUBTFUL
+from ray_caption.exports.set_folder import METADATA, SetFolder
+from ray_caption.images.decoding_process import DecodingCrashedError, decoding_process
+from ray_caption.images.formats import BoundedJpeg
 from ray_caption.images.loading import read_failure
 from ray_caption.progress import counted, log, meter
 from ray_caption.sources.folders import Skipped
 from ray_caption.sources.reading import Content, read_items
-from ray_caption.sources.uris import IMAGE_SUFFIXES, image_name
-from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
 from ray_caption.storage.tables import ErrorKind
 from ray_caption.storage.threads import map_ahead
 
 _SHARD_PHOTOS, _SHARD_BYTES = 10_000, 512 * 2**20
 _WRITES_AT_ONCE = 16
-_SHARD = re.compile(r"(\d{6})\.tar")
-_PHOTO = re.compile(r"[0-9a-f]{2}/([0-9a-f]{16})\.\w+")
-_METADATA = "metadata.jsonl"
+_PLAIN_FORMATS = {"JPEG": ".jpg", "PNG": ".png", "WEBP": ".webp", "GIF": ".gif", "BMP": ".bmp"}
+"""Those that any Pillow opens, with their suffixes."""
+_PLAIN_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
+_CONVERTED = BoundedJpeg(9000)
+"""Pillow warns of an image with many more pixels than such a square has."""
 
 
 class _Sample(NamedTuple):
@@ -42,12 +43,11 @@ class _Sample(NamedTuple):
     record: dict[str, Any]
 
 
-def _write_webdataset(samples: Iterator[_Sample], dest: str) -> tuple[int, Callable[[str], bool]]:
-    """Returns the photos written, and a test of whether a path below `dest` is a file that it wrote."""
-    photos = shards = 0
-    for first in samples:
-        path = files.join(dest, f"{shards:06d}.tar")
-        with files.open_write(path) as file, tarfile.open(fileobj=file, mode="w") as shard:
+def _write_webdataset(samples: Iterator[_Sample], folder: SetFolder) -> int:
+    """Returns the photos written."""
+    photos = 0
+    for number, first in enumerate(samples):
+        with folder.open_write(f"{number:06d}.tar") as file, tarfile.open(fileobj=file, mode="w") as shard:
             for sample in itertools.islice(itertools.chain([first], samples), _SHARD_PHOTOS):
                 # Loaders pick a field by its suffix, so all photos get the same one.
                 _add(shard, f"{sample.key}.jpg", sample.photo)
@@ -56,8 +56,7 @@ def _write_webdataset(samples: Iterator[_Sample], dest: str) -> tuple[int, Calla
                 photos += 1
                 if file.tell() >= _SHARD_BYTES:
                     break
-        shards += 1
-    return photos, lambda name: bool(_SHARD.fullmatch(name)) and int(name[:6]) < shards
+    return photos
 
 
 def _add(shard: tarfile.TarFile, name: str, data: bytes) -> None:
@@ -66,57 +65,46 @@ def _add(shard: tarfile.TarFile, name: str, data: bytes) -> None:
     shard.addfile(member, io.BytesIO(data))
 
 
-def _write_image_folder(samples: Iterator[_Sample], dest: str) -> tuple[int, Callable[[str], bool]]:
-    def write(sample: _Sample) -> tuple[str, dict[str, Any]]:
+def _write_image_folder(samples: Iterator[_Sample], folder: SetFolder) -> int:
+    def write(sample: _Sample) -> dict[str, Any]:
         name = f"{sample.key[:2]}/{sample.key}{sample.suffix}"
-        files.write_bytes(files.join(dest, name), sample.photo)
-        return sample.key, {"file_name": name, **sample.record}
+        folder.write_bytes(name, sample.photo)
+        return {"file_name": name, **sample.record}
 
-    keys = array.array("Q")
-    with files.open_write(files.join(dest, _METADATA)) as metadata:
-        for key, record in map_ahead(write, samples, _WRITES_AT_ONCE):
+    photos = 0
+    with folder.open_write(METADATA) as metadata:
+        for record in map_ahead(write, samples, _WRITES_AT_ONCE):
             metadata.write(json.dumps(record).encode() + b"\n")
-            keys.append(int(key, 16))
-    written = np.sort(np.frombuffer(keys, np.uint64))
-
-    def is_written(name: str) -> bool:
-        photo = _PHOTO.fullmatch(name)
-        if photo is None:
-            return name == _METADATA
-        key = np.uint64(int(photo[1], 16))
-        return bool(written.searchsorted(key, "left") < written.searchsorted(key, "right"))
-
-    return len(keys), is_written
+            photos += 1
+    return photos
 
 
 TRAINING_SETS = {"webdataset": _write_webdataset, "huggingface": _write_image_folder}
 
 
 def write_training_set(
-    format: str, parts: Iterable[pa.Table], recipe: Recipe, dest: str, overwrite: bool, urls: UrlSettings
+    format: str, parts: Iterable[pa.Table], folder: SetFolder, teachers: list[str], urls: UrlSettings
 ) -> int:
-    """Write the captioned rows whose photos can be read, in place of an earlier export. Returns how many."""
-    if files.stat(dest):
-        raise InputError(f"{dest} is a file. Name a folder for the {format} export.")
-    is_earlier_export = ExportRecord.find(files.join(dest, TRAINING_SET_FILE)) is not None
-    if not (overwrite or is_earlier_export) and any(name[0] != "." for name in files.list_names(dest)):
-        raise InputError(f"{dest} has files, and is not an earlier export. Use another folder, or `overwrite=True`.")
-    left_out = Skipped()
-    samples = _samples(parts, urls, left_out)
+    """Write the trusted rows whose photos can be read, in place of an earlier export. Returns how many."""
+    left_out, doubtful = Skipped(), 0
+
+    def trusted() -> Iterator[pa.Table]:
+        nonlocal doubtful
+        for part in parts:
+            doubtful += pc.sum(part[DOUBTFUL], min_count=0).as_py()
+            yield part.filter(pc.field("caption").is_valid() & ~pc.field(DOUBTFUL))
+
+    samples = _samples(trusted(), urls, left_out)
     first = next(samples, None)
     if first is None:
         why = f": {left_out.describe()}" if left_out.counts else "."
-        raise RayCaptionError(f"No captioned photo is left to export, so nothing was written{why}")
-    ExportRecord(photos=None, teachers=[each.describe_names() for each in recipe.choices]).save(
-        files.join(dest, TRAINING_SET_FILE)
-    )
-    photos, is_written = TRAINING_SETS[format](itertools.chain([first], samples), dest)
-    for info in files.walk(dest, depth=1) if is_earlier_export else []:
-        name = info.path.removeprefix(f"{dest}/")
-        if (name == _METADATA or _SHARD.fullmatch(name) or _PHOTO.fullmatch(name)) and not is_written(name):
-            files.delete(info.path)
-    if left_out.counts:
-        log.warning("left out %s: %s", counted(left_out.counts.total(), "photo"), left_out.describe())
+        way_on = " To keep doubtful captions, use `min_confidence=0`." if doubtful and not left_out.counts else ""
+        raise RayCaptionError(f"No captioned photo is left to export, so nothing was written{why}{way_on}")
+    with folder.staging():
+        photos = TRAINING_SETS[format](itertools.chain([first], samples), folder)
+        if left_out.counts:
+            log.warning("left out %s: %s", counted(left_out.counts.total(), "photo"), left_out.describe())
+        folder.commit(teachers, photos, doubtful)
     return photos
 
 
@@ -124,7 +112,7 @@ def _samples(parts: Iterable[pa.Table], urls: UrlSettings, left_out: Skipped) ->
     limits = BatchSettings()
     with meter("Exporting", None) as shown:
         for part in parts:
-            part, confidence = part.filter(part["caption"].is_valid()), confidence_column(part.schema)
+            confidence = confidence_column(part.schema)
             contents = read_items(part.drop_columns("source_version"), limits.reads_in_flight, limits.max_bytes, urls)
             rows = part.select(["uri", "caption", "source_version", "model_id", confidence]).to_pylist()
             for row, content in zip(rows, contents, strict=True):
@@ -134,11 +122,11 @@ def _samples(parts: Iterable[pa.Table], urls: UrlSettings, left_out: Skipped) ->
                 # Readers take each line of a text for a caption of its own.
                 record = {"caption": " ".join(row["caption"].splitlines()), "confidence": row[confidence]}
                 record |= {"source": row["uri"], "origin": "model-labelled", "model_id": row["model_id"]}
-                yield _Sample(fingerprint(row["uri"]), _suffix(row["uri"]), photo, record)
+                yield _Sample(fingerprint(row["uri"]), *photo, record)
                 shown.update(shown.done + 1)
 
 
-def _photo(row: dict[str, Any], content: Content, left_out: Skipped) -> bytes | None:
+def _photo(row: dict[str, Any], content: Content, left_out: Skipped) -> tuple[str, bytes] | None:
     uri = row["uri"]
     if not isinstance(content.data, bytes):
         kind, error = read_failure(content.data)
@@ -148,11 +136,32 @@ def _photo(row: dict[str, Any], content: Content, left_out: Skipped) -> bytes | 
     elif content.version != row["source_version"]:
         left_out.add("changed since they were captioned (run caption with check_changes)", uri)
     else:
-        return content.data
+        try:
+            return _for_loaders(content.data)
+        except (ValueError, TimeoutError, DecodingCrashedError) as error:
+            left_out.add("not decoded", f"{uri} ({error})")
     return None
 
 
-def _suffix(uri: str) -> str:
-    """Decoders go by content, so the suffix need only say that it is an image."""
-    suffix = files.suffix(image_name(uri))
-    return suffix if suffix in IMAGE_SUFFIXES - {".jpeg", ".jpe", ".jfif", ".mpo"} else ".jpg"
+def _for_loaders(photo: bytes) -> tuple[str, bytes]:
+    """A suffix and a file that a plain Pillow shows as it was captioned. Most photos are such a file already.
+
+    The others, such as HEIC, a rotated photo or one that needed repair, become an upright JPEG.
+    """
+    if suffix := _plain_suffix(photo):
+        return suffix, photo
+    limits = BatchSettings()
+    return ".jpg", decoding_process(_CONVERTED.decode_options(limits.max_pixels), limits.decode_seconds).decode(photo)
+
+
+def _plain_suffix(photo: bytes) -> str | None:
+    try:
+        with Image.open(io.BytesIO(photo), formats=list(_PLAIN_FORMATS)) as image:
+            if image.mode not in _PLAIN_MODES or image.width * image.height > _CONVERTED.longest_side**2:
+                return None
+            image.draft(None, (1, 1))  # This is only to see that it is whole, so the smallest size will do.
+            image.load()
+            is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) in (0, 1)
+            return _PLAIN_FORMATS.get(image.format or "", ".jpg") if is_upright else None
+    except Exception:  # Pillow's decoders raise nearly every type.
+        return None

@@ -12,6 +12,7 @@ from ray_caption.artifacts.caption_output import confidence_column
 from ray_caption.artifacts.recipe import Recipe
 from ray_caption.config.settings import UrlSettings
 from ray_caption.datasets.corpus import hash_fraction
+from ray_caption.exports.selection import keyword_columns, scored_keywords, sure_keywords
 from ray_caption.pages.rendering import Picture, render, script, thumbnail
 from ray_caption.pages.tallies import Commonest, Distinct
 from ray_caption.progress import counted, log
@@ -20,6 +21,7 @@ from ray_caption.sources.uris import image_name
 from ray_caption.sources.urls import SIGNED_URL
 
 _SAMPLE, _DOUBTFUL, _COMMONEST, _ERRORS_EACH = 48, 24, 15, 5
+_KEYWORDS_EACH = 8
 _PIXELS, _READS_AT_ONCE = 320, 8
 _COLUMNS = ["uri", "caption", "score", "topics", "error", "error_kind", "model_id"]
 _REFERENCE_COLUMNS = ("captions", "references", "input_caption")
@@ -31,7 +33,7 @@ def write_gallery(
 ) -> int:
     """Write the page, and return the number of rows that it covers."""
     sample, doubtful, doubtful_count = list[dict[str, Any]](), list[dict[str, Any]](), 0
-    captions, topics, distinct = Commonest(), Commonest(), Distinct()
+    captions, topics, keywords, distinct = Commonest(), Commonest(), Commonest(), Distinct()
     captioned, failures = 0, Counter[str]()
     examples, model_ids = defaultdict[str, list[dict[str, Any]]](list), set[str]()
     references = [name for name in schema.names if name.lower() in _REFERENCE_COLUMNS]
@@ -39,7 +41,9 @@ def write_gallery(
         shown = part.select([name for name in part.column_names if name in (*_COLUMNS, SIGNED_URL)])
         shown = shown.append_column("references", part[references[0]] if references else pa.nulls(len(part)))
         rows = shown.append_column("confidence", part[confidence_column(schema)]).to_pylist()
-        for row in rows:
+        keywords.add(word for words in sure_keywords(part) for word in words)
+        for row, scored in zip(rows, scored_keywords(part), strict=True):
+            row["keywords"] = scored[:_KEYWORDS_EACH]
             row["doubtful"] = row["confidence"] is not None and row["confidence"] < recipe.min_confidence
             doubtful_count += row["doubtful"]
             kind = row["error_kind"]
@@ -63,6 +67,7 @@ def write_gallery(
     if unread:
         log.warning("the page lacks %s that cannot be read now, such as %s", counted(len(unread), "photo"), unread[0])
     described = {choice.model_id: choice.describe_model() for choice in recipe.choices}
+    tallies = {"captions": captions, "topics": topics} | ({"keywords": keywords} if keyword_columns(schema) else {})
     page = render(
         "gallery.html",
         sample=sample,
@@ -79,7 +84,7 @@ def write_gallery(
         captioned=captioned,
         distinct=distinct,
         failed=failures.total(),
-        commonest={"captions": captions.top(_COMMONEST), "topics": topics.top(_COMMONEST)},
+        commonest={kind: tally.top(_COMMONEST) for kind, tally in tallies.items()},
         failures=[(kind, count, examples[kind]) for kind, count in failures.most_common()],
     )
     file.write(page)

@@ -19,7 +19,7 @@ from ray_caption.config.settings import CaptionSettings
 from ray_caption.distributed.cluster.scope import ray_scope
 from ray_caption.distributed.executors import Executor, RayExecutor
 from ray_caption.errors import InputError
-from ray_caption.exports.sidecars import move_sidecar_roots
+from ray_caption.exports.sidecar_places import move_sidecar_roots
 from ray_caption.progress import log
 from ray_caption.sources.finding import find_sources
 from ray_caption.sources.listing import Indexer, Listing

@@ -3,18 +3,22 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import BinaryIO
+
+import pyarrow as pa
 
 from ray_caption.artifacts.batch_run import run_ids
 from ray_caption.artifacts.caption_output import open_output
 from ray_caption.config.settings import UrlSettings
 from ray_caption.errors import InputError
-from ray_caption.exports.earlier_exports import check_replaceable
+from ray_caption.exports.earlier_exports import write_export
 from ray_caption.exports.joining import join_captions, joined_columns, listed_rows
 from ray_caption.exports.selection import Selection
+from ray_caption.exports.set_folder import SetFolder
+from ray_caption.exports.sidecar_places import SidecarLayout
 from ray_caption.exports.sidecars import SIDECARS, write_sidecars
-from ray_caption.exports.tables import TABLE_FORMATS, WRITERS, format_for, with_file_names, write_csv
+from ray_caption.exports.tables import TABLE_FORMATS, WRITERS, for_spreadsheets, format_for, with_file_names, write_csv
 from ray_caption.exports.training_sets import TRAINING_SETS, write_training_set
 from ray_caption.pages.gallery import write_gallery
 from ray_caption.storage import files
@@ -45,10 +49,12 @@ def export(
             "webdataset" or "huggingface" for a training set. The default follows the suffix of `dest`, or is "jsonl".
         dest: Where to write. Without it, text formats go to standard output, and sidecars beside their images.
         since: A run's id or number. Only what later runs wrote is exported.
-        overwrite: Replace what is not an earlier export, or other text in sidecars.
+        overwrite: Replace a file that we did not export or that was edited, a much larger training set, or other text
+            in sidecars.
         join: A list of photos. A table's format then has this list's own rows, each with its caption or the reason
             for none. Any other format has only the photos that it names, and fetches URLs with its signatures.
-        min_confidence: Leave out less confident captions, and error rows.
+        min_confidence: Leave out less confident captions, and error rows. Sidecars and training sets leave out the
+            doubtful ones by default, and 0 keeps them.
         search: Only captions that have all of these words.
         sentence_case: Give each caption a capital and a full stop.
         short_names: Name an XMP sidecar `a.xmp`, not `a.jpg.xmp`.
@@ -69,48 +75,60 @@ def export(
     if target and files.is_under(target, table.folder):
         raise InputError(f"{dest} is inside the output, where Parquet readers would trip over it. Export elsewhere.")
     selection = Selection(_first_run_after(table, since), min_confidence, search, sentence_case)
-    rows, urls = selection.rows(table), UrlSettings(allow_private_urls=allow_private_urls)
+    urls = UrlSettings(allow_private_urls=allow_private_urls)
+    teachers = [choice.describe_names() for choice in recipe.choices]
+    is_delivery = format in (*SIDECARS, *TRAINING_SETS)
+    rows: Iterable[pa.Table]
+    rows = selection.rows_to_deliver(table, recipe.min_confidence) if is_delivery else selection.rows(table)
+
+    def write_file(write: Callable[[BinaryIO], int], teachers: list[str]) -> int:
+        if target is None:
+            return _write_to_standard_output(write, format)
+        if files.is_folder(target):
+            raise InputError(f"{target} is a folder. Name a file for the {format} export.")
+        return write_export(target, write, table, teachers, overwrite)
 
     if join is not None:
         catalogue = files.resolve(join)
-        schema, own_headings = joined_columns(catalogue)
+        columns = joined_columns(catalogue, table.schema, as_text=format == "csv")
         if format in TABLE_FORMATS:
             _check_join(catalogue, target, selection)
-            joined = join_captions(catalogue, schema, selection.marked_rows(table))
-            write = functools.partial(write_csv, own_headings=own_headings) if format == "csv" else WRITERS[format]
-            return _write_file(functools.partial(write, joined, schema), format, target, overwrite)
+            joined = join_captions(catalogue, columns, selection.marked_rows(table))
+            write_own_csv = functools.partial(write_csv, own_headings=columns.own_headings)
+            write = write_own_csv if format == "csv" else WRITERS[format]
+            # `prepare` would read the table's own captions, if it has any.
+            has_own_captions = "caption" in (heading.strip().lower() for heading in columns.own_headings)
+            return write_file(functools.partial(write, joined, columns.schema), [] if has_own_captions else teachers)
         rows = listed_rows(catalogue, rows)
     if format in SIDECARS:
-        kind = SIDECARS[format]._replace(short_names=True) if short_names else SIDECARS[format]
-        return write_sidecars(kind, rows, table, recipe.input_root, target, overwrite)
+        layout = SidecarLayout(table, recipe.input_root, target)
+        return write_sidecars(format, rows, layout, teachers, short_names, overwrite)
     if format in TRAINING_SETS:
         if target is None:
             raise InputError(f"The format {format} needs a folder to go to. Name it in `dest`.")
-        return write_training_set(format, rows, recipe, target, overwrite, urls)
+        folder = SetFolder(target, overwrite, only_new_rows=since is not None)
+        return write_training_set(format, rows, folder, teachers, urls)
+    schema = table.schema
+    if format == "csv":
+        rows, schema = for_spreadsheets(rows, schema)
+    if format in TABLE_FORMATS:
+        rows, schema = with_file_names(rows, schema)
     write = WRITERS.get(format) or functools.partial(write_gallery, recipe=recipe, urls=urls)
-    columns = with_file_names(rows, table.schema) if format in TABLE_FORMATS else (rows, table.schema)
-    return _write_file(functools.partial(write, *columns), format, target, overwrite)
+    return write_file(functools.partial(write, rows, schema), teachers)
 
 
 def _check_join(catalogue: str, target: str | None, selection: Selection) -> None:
-    if target == catalogue:
+    if target and files.follow_link(target) == files.follow_link(catalogue):
         raise InputError(f"{target} is the table to join. Write to another file.")
     if selection.first_run or selection.search:
         raise InputError("A joined table has every row of the list, so `join` cannot go with `since` or `search`.")
 
 
-def _write_file(write: Callable[[BinaryIO], int], format: str, target: str | None, overwrite: bool) -> int:
-    if target is None:
-        if format == "parquet" or (format == "html" and sys.stdout.isatty()):
-            raise InputError(f"The format {format} needs a file to go to. Name it in `dest`.")
-        sys.stdout.flush()
-        return write(sys.stdout.buffer)
-    if files.is_folder(target):
-        raise InputError(f"{target} is a folder. Name a file for the {format} export.")
-    if not overwrite:
-        check_replaceable(target)
-    with files.open_write(target) as file:
-        return write(file)
+def _write_to_standard_output(write: Callable[[BinaryIO], int], format: str) -> int:
+    if format == "parquet" or (format == "html" and sys.stdout.isatty()):
+        raise InputError(f"The format {format} needs a file to go to. Name it in `dest`.")
+    sys.stdout.flush()
+    return write(sys.stdout.buffer)
 
 
 def _first_run_after(table: PartTable, since: str | int | None) -> str:

@@ -2,10 +2,6 @@
 
 import csv
 import io
-import json
-import os
-import shutil
-import subprocess
 
 import pandas as pd
 import pyarrow as pa
@@ -15,53 +11,13 @@ from PIL import Image
 
 import ray_caption
 from ray_caption import InputError, RayCaptionError, export
-from ray_caption.artifacts.caption_output import open_output
 from ray_caption.exports import training_sets
 from ray_caption.sources.reading import read_image
 from ray_caption.storage import files
-from tests.support.scenes import draw_scene, encode, scene_bytes, write_photos
+from tests.support.deliveries import CAPTIONS, NASTY, set_captions
+from tests.support.scenes import draw_scene, encode, scene_bytes
 from tests.support.shards import write_tar
 from tests.support.web_server import web_server
-
-NASTY = """<b>a "ball"</b> & ]]> it's ../../ é猫"""
-CAPTIONS = {"0.jpg": NASTY, "1.jpg": "a woman on the sand", "2.jpg": "a man on the grass"}
-CONFIDENCES = {"0.jpg": 0.9, "1.jpg": 0.2, "2.jpg": None}
-
-
-def set_captions(output, captions, confidences=CONFIDENCES):
-    table, _ = open_output(output)
-    for part in table.parts():
-        rows = pq.read_table(part).to_pylist()
-        for row in rows:
-            name = os.path.basename(row["uri"])
-            row |= {"caption": captions.get(name, row["caption"]), "confidence": confidences.get(name)}
-        table.write_part(part, pa.Table.from_pylist(rows, table.schema))
-
-
-@pytest.fixture
-def photos(tmp_path):
-    write_photos(tmp_path / "photos", range(3))
-    (tmp_path / "photos/bad.jpg").touch()
-    return tmp_path / "photos"
-
-
-@pytest.fixture
-def out(caption, photos, tmp_path):
-    caption(photos, tmp_path / "out")
-    set_captions(tmp_path / "out", CAPTIONS)
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def exiftool():
-    if not shutil.which("exiftool"):
-        pytest.skip("ExifTool is not on the PATH")
-
-    def run(path, *arguments):
-        printed = subprocess.run(["exiftool", *(arguments or ["-json"]), path], capture_output=True, check=True).stdout
-        return None if arguments else json.loads(printed)[0]
-
-    return run
 
 
 def test_filters_and_wording(out, tmp_path):
@@ -70,7 +26,7 @@ def test_filters_and_wording(out, tmp_path):
         return pd.read_parquet(tmp_path / "rows.parquet").set_index("file_name").caption.to_dict()
 
     assert exported().keys() == {*CAPTIONS, "bad.jpg"}
-    assert exported(min_confidence=0.5).keys() == {"0.jpg", "2.jpg"}
+    assert exported(min_confidence=0.7).keys() == {"0.jpg", "2.jpg"}
     assert exported(search="MAN on", sentence_case=True) == {"2.jpg": "A man on the grass."}
     assert exported(search="猫 ]]>").keys() == {"0.jpg"}
     with pytest.raises(InputError, match="from 0 to 1"):
@@ -155,7 +111,9 @@ def test_odd_names_stay_inside_the_destination(caption, tmp_path, format):
         caption([tmp_path / "a.tar", tmp_path / "urls.txt"], tmp_path / "out", allow_private_urls=True)
         before = set(tmp_path.rglob("*"))
         assert export(tmp_path / "out", format, tmp_path / "a/b/c/set", allow_private_urls=True) == 4
-    new = [path for path in set(tmp_path.rglob("*")) - before if path.is_file() and path.name != "_sidecars.json"]
+    new = [
+        path for path in set(tmp_path.rglob("*")) - before if path.is_file() and not path.name.endswith("sidecars.json")
+    ]
     assert all(path.is_relative_to(tmp_path / "a/b/c/set") for path in new)
     assert len(new) == {"webdataset": 2, "huggingface": 6}.get(format, 4)
 
@@ -225,7 +183,7 @@ def test_a_join_has_every_row_of_the_table_as_it_is_today(out, tmp_path):
     with open(tmp_path / "catalogue.csv", "w", newline="") as file:
         csv.writer(file).writerows(table)
     for _ in range(2):
-        assert export(out, dest=tmp_path / "joined.csv", join=tmp_path / "catalogue.csv", min_confidence=0.5) == 6
+        assert export(out, dest=tmp_path / "joined.csv", join=tmp_path / "catalogue.csv", min_confidence=0.7) == 6
     joined = pd.read_csv(tmp_path / "joined.csv", dtype=str, keep_default_na=False)
     assert [joined.columns[:4].tolist(), *joined.to_numpy()[:, :4].tolist()] == table
     assert joined.generated_caption.tolist() == [NASTY, NASTY, "", "", "", ""]
