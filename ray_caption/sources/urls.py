@@ -43,6 +43,7 @@ _HARMLESS_NAME = re.compile(
 )
 _HARMLESS_VALUE = re.compile(r"[^%]{0,6}|[\d.,x-]{0,14}")
 """Too short for a key, or a number such as a size or a time."""
+_LONGEST_EMPTY_FIELD = 16
 _NUMBERED_PATH = re.compile(r"/(?!v[\d.]+(/|$))[^/\d]*\d")
 
 _PASSWORD = re.compile(r"""(//|\\/\\/)[^\s/?#"'<>|,;:]*:[^\s/?#"'<>|]*@|(?<=://)[^\s/?#"'<>|,;]+@""")
@@ -101,7 +102,10 @@ def _cleaned_query(found: re.Match[str]) -> str:
     link = re.split(r"""[\s"'<>|]""", before)[-1].replace("\\/", "/")
     has_values = "=" in query or "\\u003d" in query
     is_link = "/" in link or is_image_name(link)
-    if not (is_link and (has_values or (mark == "?" and "//" in link))):
+    if not is_link:  # A link may still follow the sentence's mark without a space.
+        words, slashes, rest = found[0].partition("//")
+        return words + without_secrets(slashes + rest) if rest else found[0]
+    if not (has_values or (mark == "?" and "//" in link)):
         return found[0]
     fields = _AMPERSAND.split(query.replace("\\u003d", "="))
     stored = _stored_fields(fields, "/" + link.rpartition("//")[2].split("/", 1)[-1], hash_tokens=False)
@@ -115,7 +119,7 @@ def _cleaned_query(found: re.Match[str]) -> str:
 def _stored_fields(fields: list[str], path: str, hash_tokens: bool) -> list[str | None]:
     """Each field as it may be stored. None for one that is dropped."""
     names = [unquote(field.partition("=")[0]).lower().removeprefix("amp;") for field in fields]
-    values = [unquote(field.partition("=")[2] if "=" in field else field) for field in fields]
+    values = [unquote(field.partition("=")[2] if _has_name(field) else field) for field in fields]
     dropped = []
     if any(map(_CLOUD_MARK.fullmatch, names)):
         dropped.append(_CLOUD_FIELD)
@@ -132,9 +136,14 @@ def _stored_fields(fields: list[str], path: str, hash_tokens: bool) -> list[str 
             return None
         if _is_harmless(name, value):
             return field
-        return f"{name}=hidden-{fingerprint(field)}" if "=" in field else f"hidden-{fingerprint(field)}"
+        return f"{name}=hidden-{fingerprint(field)}" if _has_name(field) else f"hidden-{fingerprint(field)}"
 
     return list(map(stored, fields, names, values))
+
+
+def _has_name(field: str) -> bool:
+    """A long field with only `=` at its end is a value in Base64."""
+    return "=" in (field.rstrip("=") if len(field) > _LONGEST_EMPTY_FIELD else field)
 
 
 def _is_harmless(name: str, value: str) -> bool:

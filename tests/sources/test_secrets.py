@@ -29,7 +29,14 @@ def test_credentials_are_dropped_and_harmless_fields_kept(listed, stored):
 
 
 @pytest.mark.parametrize(
-    "listed", ["a.jpg?oh={}", "a.jpg?{}", "v1/get?token={}", "fit?url=https%3A%2F%2Fh.invalid%2Fa.jpg%3Fsig%3D{}"]
+    "listed",
+    [
+        "a.jpg?oh={}",
+        "a.jpg?{}",
+        "a.jpg?bG9uZ2Vy{}==",
+        "v1/get?token={}",
+        "fit?url=https%3A%2F%2Fh.invalid%2Fa.jpg%3Fsig%3D{}",
+    ],
 )
 def test_any_other_field_is_hidden_and_still_tells_photos_apart(listed):
     first, second = (url_uri("https://host.invalid/" + listed.format(f"planted{number}")) for number in (1, 2))
@@ -43,6 +50,7 @@ def test_any_other_field_is_hidden_and_still_tells_photos_apart(listed):
         "https://h.invalid/a.jpg{}|https://h.invalid/b.jpg{}",
         "https://h.invalid/a.jpg{},https://h.invalid/b.jpg{}; //h.invalid/c{}",
         "a.jpg{},b.jpg",
+        "This one?https://h.invalid/a.jpg{}",
         "HTTPS://h.invalid/a.jpg{}#variant-7",
         '["https://h.invalid/a.jpg{}", "https:\\/\\/h.invalid\\/b.jpg{}"]',
         "See (https://h.invalid/a{}). Is it red? Size #4, a=b, me@h.invalid",
