@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from ray_caption.artifacts.backbone_files import BackboneSpec, fetch_backbone
 from ray_caption.artifacts.name_list import BUNDLED_NAMES, SCORING_FILE, TABLE_FILE, NameList, Scoring, parse_table
 from ray_caption.captioners.encoding.text_encoder import TextEncoder
-from ray_caption.captioners.own_names import encode_rows
 from ray_caption.errors import RayCaptionError
 from ray_caption.progress import counted, log
 from ray_caption.storage import files
@@ -20,7 +19,7 @@ from ray_caption.storage.text_files import read_text
 
 def build_names(backbone: BackboneSpec, table: str, scoring: Scoring) -> NameList:
     rows = parse_table(read_text(table), table)
-    return NameList.of(backbone.sha256, rows, encode_rows(rows, TextEncoder(backbone)), scoring)
+    return NameList.of(backbone.sha256, rows, TextEncoder(backbone).encode([row.text for row in rows]), scoring)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -28,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("-o", "--output", required=True)
     parser.add_argument("--backbone", default="google/siglip-base-patch16-224", help="a hub name or a folder")
     parser.add_argument("--table", default=str(BUNDLED_NAMES / TABLE_FILE))
-    parser.add_argument("--scoring", default=str(BUNDLED_NAMES / SCORING_FILE), help="from benchmarks/names.py --fit")
+    parser.add_argument("--scoring", default=str(BUNDLED_NAMES / SCORING_FILE), help="from benchmarks/fit_names.py")
     options = parser.parse_args(arguments)
     try:
         output, scoring = files.resolve_writable(options.output), Scoring.load(files.resolve(options.scoring))

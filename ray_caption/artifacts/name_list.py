@@ -22,7 +22,6 @@ from ray_caption.text.inflection import indefinite_article, regular_plural
 BUNDLED_NAMES = Path(__file__).parents[1] / "bundled" / "names"
 TABLE_FILE, SCORING_FILE, VECTORS_FILE = "names.tsv", "scoring.json", "vectors.safetensors"
 
-_PHOTO_TEMPLATES = ("a photo of {}", "{}")
 _LARGEST_CODE = 127
 
 
@@ -37,9 +36,10 @@ class Name(BaseModel):
     """As in "a frog", "broccoli" and "jeans"."""
     general: str = ""
     """The broader name to fall back to. Empty at the top."""
-    kind: Literal["thing", "place", "non-photo"] = "thing"
+    kind: Literal["thing", "person", "place", "non-photo"] = "thing"
     level: Literal["broad", "everyday", "specific"] = "everyday"
-    """As in "animal", "dog" and "beagle". A broad name is a last resort, and a specific one is only a keyword."""
+    """As in "animal", "dog" and "beagle". A broad name is a last resort. A specific one leaves the subject to an
+    everyday name above it, and is then only a keyword."""
     prompt: str = ""
     """What is matched in place of the name: a sense of it, or an obscure kind of it."""
     own: bool = False
@@ -54,21 +54,20 @@ class Name(BaseModel):
     def phrase(self) -> str:
         return f"{self.article} {self.name}".lstrip()
 
-    def texts(self) -> list[str]:
-        """What the text encoder reads. The row's vector is the mean of theirs."""
-        templates = ("{}",) if self.kind == "non-photo" else _PHOTO_TEMPLATES
-        return [template.format(self.prompt or self.phrase) for template in templates]
+    @property
+    def text(self) -> str:
+        """What the text encoder reads. The mean of two wordings costs twice as much, and names no more photos."""
+        shown = self.prompt or self.phrase
+        return shown if self.kind == "non-photo" else f"a photo of {shown}"
 
 
 class Scoring(Document):
-    """The constants of a `Namer`. `benchmarks/names.py --fit` chooses them."""
+    """The constants of a `Namer`. `benchmarks/fit_names.py` chooses them."""
 
     scale: float
     """Turns a cosine into a logit."""
-    place_bias: float
-    non_photo_bias: float
-    own_bias: float
-    """These three are added to a row's logit."""
+    biases: dict[str, float]
+    """Added to the logit of each row that has the trait: see `NameList.traits`."""
     broad_worth: float
     """What a broad name is worth as the subject, where an everyday one is worth 1."""
     step_worth: float
@@ -135,6 +134,11 @@ class NameList:
             found.append(self.index[row.general])
             row = self._named(row.general)
         return found
+
+    def traits(self, row: Name) -> set[str]:
+        """What makes a row likelier or rarer than its cosine says."""
+        further = {"further"} if row is not self._named(row.name) else set()
+        return {row.kind, row.level} | further | ({"own"} if row.own else set())
 
     @functools.cached_property
     def id(self) -> str:

@@ -1,12 +1,7 @@
 """A user's own names, from the file of `caption --names`."""
 
-from collections.abc import Sequence
-
-import numpy as np
-from numpy.typing import NDArray
-
 from ray_caption.artifacts.backbone_files import BackboneSpec
-from ray_caption.artifacts.name_list import Name, NameList, bundled_names
+from ray_caption.artifacts.name_list import NameList, bundled_names
 from ray_caption.captioners.encoding.text_encoder import TextEncoder
 from ray_caption.errors import InputError
 from ray_caption.storage import files
@@ -25,22 +20,14 @@ def load_own_names(path: str, backbone: BackboneSpec, only: bool = False, base: 
             f"This model has no list of names for those in {path} to compete with, and the bundled one does not fit "
             f"its backbone, {backbone.name}. Make one with `python -m ray_caption.names`, or use siglip-fast."
         )
-    rows = [base.own_row(name) for name in names]
-    for row in rows:
-        if (excess := max(encoder.count_tokens(row.texts())) - encoder.max_tokens) > 0:
+    texts = [base.own_row(name).text for name in names]
+    for (name, line), tokens in zip(names.items(), encoder.count_tokens(texts), strict=True):
+        if tokens > encoder.max_tokens:
             raise InputError(
-                f"{path}, line {names[row.name]}: {row.name[:_QUOTED_CHARACTERS]!r}... is too long for the text "
-                f"encoder, by about {excess} words. Shorten it, and put each name on a line of its own."
+                f"{path}, line {line}: {name[:_QUOTED_CHARACTERS]!r}... is too long: it makes {tokens} tokens, and the "
+                f"text encoder reads {encoder.max_tokens}. Shorten it, and put each name on a line of its own."
             )
-    return base.with_own(list(names), encode_rows(rows, encoder), only)
-
-
-def encode_rows(rows: Sequence[Name], encoder: TextEncoder) -> NDArray[np.float32]:
-    """For each row, the mean of its texts' vectors."""
-    texts = [row.texts() for row in rows]
-    vectors = encoder.encode([text for each in texts for text in each])
-    counts = np.array([len(each) for each in texts])
-    return np.add.reduceat(vectors, counts.cumsum() - counts) / counts[:, None].astype(np.float32)
+    return base.with_own(list(names), encoder.encode(texts), only)
 
 
 def _read_names(path: str) -> dict[str, int]:

@@ -10,8 +10,10 @@ from ray_caption.artifacts.name_list import Name, NameList
 
 NO_NAME = -1
 MAX_KEYWORDS = 8
-MIN_KEYWORD_SCORE = 0.15
-_VOTERS, _CANDIDATES = 96, 40
+MIN_KEYWORD_SCORE = 0.05
+MIN_SHARE = 0.005
+"""A name with a smaller share of the softmax has a probability of 0."""
+_VOTERS, _CANDIDATES = 96, 32
 """Only the best rows vote, and only the names with most votes are scored. The rest have next to no probability."""
 _TINY = 1e-6
 
@@ -62,7 +64,7 @@ class Namer(nn.Module):
     worth: Tensor
     is_own: Tensor
     is_non_photo: Tensor
-    is_spoken: Tensor
+    is_keyword: Tensor
     hidden: Tensor
     output: Tensor
 
@@ -75,33 +77,25 @@ class Namer(nn.Module):
 
     def forward(self, pooled: Tensor) -> Naming:
         """From (B, D) vectors in the text encoder's space, of any length and float type."""
-        with torch.autocast(pooled.device.type, enabled=False):  # Cosines differ in their third decimal.
+        # Cosines differ in their third decimal, so they stay in float32.
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             found = self.candidates(pooled)
             probabilities = self._probabilities(found)
         is_non_photo = found.non_photo_share > self._scoring.non_photo_share
-        is_spoken = self.is_spoken[found.names]
+        best, has_subject = self._choose_subject(found, is_non_photo)
 
-        # A non-photo is called by its kind, or by a name of the user's.
-        fits = ~is_non_photo[:, None] | self.is_non_photo[found.names] | self.is_own[found.names]
-        merit = found.shares * self.worth[found.names] * fits
-        best = merit.argmax(dim=1, keepdim=True)
-        if self._only_own:  # Ours have competed. Where "poodle" has won, the user's "dog" is still right.
-            winner = self.lineage[found.names.gather(1, best)]
-            covers_winner = (found.names[:, :, None] == winner).any(dim=2) & is_spoken
-            best = (merit * covers_winner).argmax(dim=1, keepdim=True)
-            is_spoken_subject = covers_winner.any(dim=1)
-        else:
-            is_spoken_subject = torch.ones_like(is_non_photo)
-
-        scores, order = (probabilities * is_spoken).sort(dim=1, descending=True, stable=True)
+        # Broad names, such as "device" and "container", would fill the list and say little.
+        is_subject = torch.zeros_like(found.names, dtype=torch.bool).scatter(1, best, has_subject[:, None])
+        is_listed = self.is_keyword[found.names] | is_subject
+        scores, order = (probabilities * is_listed).sort(dim=1, descending=True, stable=True)
         padding = (0, MAX_KEYWORDS - scores.shape[1])  # A negative one cuts.
         scores, keywords = F.pad(scores, padding), F.pad(found.names.gather(1, order), padding)
-        is_keyword = scores >= MIN_KEYWORD_SCORE
+        is_kept = scores >= MIN_KEYWORD_SCORE
         return Naming(
-            subject=found.names.gather(1, best)[:, 0].where(is_spoken_subject, NO_NAME),
-            subject_probability=probabilities.gather(1, best)[:, 0] * is_spoken_subject,
-            keywords=keywords.where(is_keyword, NO_NAME),
-            keyword_scores=scores * is_keyword,
+            subject=found.names.gather(1, best)[:, 0].where(has_subject, NO_NAME),
+            subject_probability=probabilities.gather(1, best)[:, 0] * has_subject,
+            keywords=keywords.where(is_kept, NO_NAME),
+            keyword_scores=scores * is_kept,
             is_non_photo=is_non_photo,
         )
 
@@ -137,8 +131,24 @@ class Namer(nn.Module):
             non_photo_share=row_shares @ self.row_is_non_photo,
         )
 
+    def _choose_subject(self, found: Candidates, is_non_photo: Tensor) -> tuple[Tensor, Tensor]:
+        """Its place among the candidates, (B, 1), and whether there is one, (B,)."""
+        is_own = self.is_own[found.names]
+        # A non-photo is called by its kind, or by a name of the user's.
+        fits = ~is_non_photo[:, None] | self.is_non_photo[found.names] | is_own
+        merit = found.shares * self.worth[found.names] * fits
+        best = merit.argmax(dim=1, keepdim=True)
+        if not self._only_own:
+            return best, torch.ones_like(is_non_photo)
+        # Ours have competed. Where "poodle" has won, the user's "dog" is still right.
+        winner = self.lineage[found.names.gather(1, best)]
+        covers_winner = (found.names[:, :, None] == winner).any(dim=2) & is_own
+        return (merit * covers_winner).argmax(dim=1, keepdim=True), covers_winner.any(dim=1)
+
     def _probabilities(self, found: Candidates) -> Tensor:
-        probabilities = calibrated_logits(found.signals, self.hidden, self.output).sigmoid() * (found.shares > 0)
+        probabilities = calibrated_logits(found.signals, self.hidden, self.output).sigmoid() * (
+            found.shares >= MIN_SHARE
+        )
         # A general name is at least as likely as any of its kinds.
         is_kind_of = (self.lineage[found.names][:, None] == found.names[:, :, None, None]).any(dim=3)
         return (probabilities[:, None] * is_kind_of).amax(dim=2)
@@ -158,19 +168,24 @@ def _tables(source: NameList) -> dict[str, Tensor]:
     row_vectors = torch.from_numpy(source.vectors)
     first_rows = {row.name: at for at, row in reversed(list(enumerate(rows)))}
     first = [first_rows[name.name] for name in names]
-    kind_bias = {"thing": 0.0, "place": scoring.place_bias, "non-photo": scoring.non_photo_bias}
 
     def worth(name: Name) -> float:
-        if name.level != "everyday":
-            return scoring.broad_worth if name.level == "broad" else 0.0
+        if name.level == "broad":
+            return scoring.broad_worth
         steps = sum(names[at].level != "broad" for at in source.lineage(name)[1:])
+        if name.level == "specific" and steps:  # "Dog" will do for a beagle, but "animal" will not for an ocelot.
+            return 0.0
         return scoring.step_worth ** (steps + name.own)
 
     voters = torch.zeros(len(names)).index_add(0, row_lineage.flatten(), row_votes.flatten())
-    traits = [[name.level == "broad", name.level == "specific", name.kind == "place"] for name in names]
+    traits = [
+        [name.level == "broad", name.level == "specific", name.kind == "place", name.kind == "person"] for name in names
+    ]
     return {
         "row_vectors": row_vectors,
-        "row_bias": torch.tensor([kind_bias[row.kind] + scoring.own_bias * row.own for row in rows]),
+        "row_bias": torch.tensor(
+            [sum(scoring.biases.get(trait, 0.0) for trait in sorted(source.traits(row))) for row in rows]
+        ),
         "row_lineage": row_lineage,
         "row_votes": row_votes,
         "row_is_non_photo": torch.tensor([float(row.kind == "non-photo") for row in rows]),
@@ -180,7 +195,7 @@ def _tables(source: NameList) -> dict[str, Tensor]:
         "worth": torch.tensor([worth(name) for name in names]),
         "is_own": torch.tensor([name.own for name in names]),
         "is_non_photo": torch.tensor([name.kind == "non-photo" for name in names]),
-        "is_spoken": torch.tensor([name.own or not source.only_own for name in names]),
+        "is_keyword": torch.tensor([name.own or not (source.only_own or name.level == "broad") for name in names]),
         "hidden": torch.tensor(scoring.hidden),
         "output": torch.tensor(scoring.output),
     }
