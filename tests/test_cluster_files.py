@@ -102,3 +102,9 @@ def test_a_job_is_told_of_all_that_the_groups_offer():
     gpus = LAUNCHER["available_node_types"]["gpu"]["max_workers"]
     assert f"--env RAY_CAPTION_GPUS={gpus}" in LAUNCHER["docker"]["run_options"]
     assert all("ImageId" in kind["node_config"] for kind in LAUNCHER["available_node_types"].values())
+
+
+def test_the_image_has_every_extra_that_users_need():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    (installed,) = re.findall(r"/tmp/source\[(.*?)\]", (ROOT / "cluster/Dockerfile").read_text())
+    assert set(installed.split(",")) == set(extras) - {"dev"}
