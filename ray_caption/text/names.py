@@ -5,9 +5,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from ray_caption.text.topic_words import GRAMMAR_WORDS
+
 _WORD = re.compile(r"[^\W_]+")
 _SENTENCE_END = re.compile(r"[.!?:]\s")
-_MAX_NAME_WORDS = 4
+_PAUSE = re.compile(r"""[,;()\[\]"\u201c\u201d]|\s[-\u2013\u2014]\s""")
+_MAX_NAME_WORDS = 6
 _MIN_SHARE = 0.8
 """Of a phrase's uses, those with its capitals. Crowd workers write "Frisbee" about every third time."""
 _MIN_USES = 2
@@ -27,10 +30,10 @@ class NameSpeller:
 
 def find_names(captions: Sequence[str]) -> list[str]:
     """The words and phrases that the captions nearly always spell with capitals, such as "Red Bull" but not "red"."""
-    candidates = {phrase.lower() for caption in captions for phrase in _capitalised_phrases(caption)}
+    candidates = _whole_names(captions)
     first_words = {phrase.partition(" ")[0] for phrase in candidates}
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    for words in (words for caption in captions for words in _sentences(caption)):
+    for words in (_WORD.findall(sentence) for caption in captions for sentence in _sentences(caption)):
         for start, word in enumerate(words):
             if word.lower() not in first_words or (start == 0 and not _has_inner_capital(word)):
                 continue
@@ -45,20 +48,34 @@ def find_names(captions: Sequence[str]) -> list[str]:
     return sorted(names)
 
 
-def _sentences(caption: str) -> Iterator[list[str]]:
-    """Each as its words. One in capitals or in title case says nothing about names, and is left out."""
+def _sentences(caption: str) -> Iterator[str]:
+    """One in capitals or in title case says nothing about names, and is left out."""
     for sentence in _SENTENCE_END.split(caption):
-        words = _WORD.findall(sentence)
-        if any(word.islower() for word in words):
-            yield words
+        if any(word.islower() for word in _WORD.findall(sentence)):
+            yield sentence
 
 
-def _capitalised_phrases(caption: str) -> Iterator[str]:
-    for words in _sentences(caption):
-        telling = words if _has_inner_capital(words[0]) else words[1:]  # Any sentence begins with a capital.
-        for is_name, group in itertools.groupby(telling, _has_capital):
-            run = list(group) if is_name else []
-            yield from (phrase for start in range(len(run)) for phrase in _phrases_from(run, start))
+def _whole_names(captions: Sequence[str]) -> set[str]:
+    """In lower case, the runs of capitalised words. A mere part of one, such as "Gate Bridge", is no name."""
+    sure, after_first_word = set[str](), set[str]()
+    for sentence in (sentence for caption in captions for sentence in _sentences(caption)):
+        for number, clause in enumerate(map(_WORD.findall, _PAUSE.split(sentence))):
+            groups = [list(group) for _, group in itertools.groupby(clause, _has_capital)]
+            # Any sentence begins with a capital, so its first word may or may not be part of a name.
+            if number == 0 and groups and not _has_inner_capital(groups[0][0]):
+                opening = groups.pop(0)
+                if _may_be_name(opening[1:]):
+                    after_first_word.add(" ".join(opening).lower())
+            sure.update(" ".join(run).lower() for run in groups if _may_be_name(run))
+    return sure | {opening.partition(" ")[2] for opening in after_first_word - sure}
+
+
+def _may_be_name(run: Sequence[str]) -> bool:
+    """One that ends in a word such as "To" or "The" has been cut short. "US" and the "A" of a vitamin are whole."""
+    if not (0 < len(run) <= _MAX_NAME_WORDS and _has_capital(run[0])):
+        return False
+    last = run[-1]
+    return last.lower() not in GRAMMAR_WORDS or (last.isupper() and len("".join(run)) > 1)
 
 
 def _phrases_from(words: Sequence[str], start: int) -> list[str]:

@@ -34,7 +34,7 @@ _NOT_OBJECTS = _words(
     "edge end center bottom left right background foreground distance view picture photo image close area midair "
     "way closeup photograph shot object item backwards"
 )
-_GRAMMAR = _DETERMINERS | _PREPOSITIONS | _LINKS | _OTHER_GRAMMAR
+GRAMMAR_WORDS = _DETERMINERS | _PREPOSITIONS | _LINKS | _OTHER_GRAMMAR
 _MIN_WORDS = 5
 
 
@@ -77,7 +77,7 @@ def object_nouns(captions_by_image: Sequence[Sequence[str]]) -> list[str]:
 def frequent_words(captions_by_image: Sequence[Sequence[str]], most: int) -> list[str]:
     """Words of any class but the grammatical, those in the most images first."""
     ranked = list(_images_by_word(captions_by_image))
-    return ([word for word in ranked if word not in _GRAMMAR - _NUMBERS] or ranked)[:most]
+    return ([word for word in ranked if word not in GRAMMAR_WORDS - _NUMBERS] or ranked)[:most]
 
 
 def word_class(word: str, nouns: Collection[str]) -> str:
@@ -88,7 +88,7 @@ def word_class(word: str, nouns: Collection[str]) -> str:
         return "attribute"
     if word in _PREPOSITIONS or _looks_like_verb(word):
         return "relation"
-    return "grammar" if word in _GRAMMAR else "other"
+    return "grammar" if word in GRAMMAR_WORDS else "other"
 
 
 def _images_by_word(captions_by_image: Sequence[Sequence[str]]) -> dict[str, int]:
@@ -100,7 +100,7 @@ def _ranked(counts: Counter[str]) -> dict[str, int]:
 
 
 def _is_content(word: str) -> bool:
-    return not (word in _GRAMMAR or word in _MODIFIERS or word in _NOT_OBJECTS or word.isdigit())
+    return not (word in GRAMMAR_WORDS or word in _MODIFIERS or word in _NOT_OBJECTS or word.isdigit())
 
 
 def _opens_phrase(before: str, word: str) -> bool:

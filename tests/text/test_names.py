@@ -36,3 +36,15 @@ def test_only_whole_words_are_respelled_and_the_longest_name_wins():
 )
 def test_sentence_case_changes_only_what_is_lacking(caption, sentence):
     assert sentence_case(caption) == sentence == sentence_case(sentence)
+
+
+def test_a_part_of_a_name_is_no_name():
+    captions = [
+        'A shop called "And So To Bed" in a street.',
+        "A sign that says And So To bed.",
+        "A view of the Golden Gate Bridge in fog.",
+        "Golden Gate Bridge at night.",
+        "A square in Paris, France, with a US flag.",
+        "A Nike shoe on a step.",
+    ]
+    assert find_names(captions * 2) == ["France", "Golden Gate Bridge", "Nike", "Paris", "US"]
