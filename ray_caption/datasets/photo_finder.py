@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 from ray_caption.datasets.annotations.dataset import Dataset
 from ray_caption.errors import InputError
-from ray_caption.sources.folders import files_under, may_be_image
+from ray_caption.sources.folders import files_under, may_be_image, without_raw_twins
 from ray_caption.sources.spelling import Respeller, loose_name, loose_names
 from ray_caption.sources.uris import MEMBER_SCHEMES, file_uri
 from ray_caption.storage import files
@@ -48,7 +48,7 @@ class PhotoFinder:
         )
         candidates = [path for path in namesakes if path.endswith("/" + file.lstrip("/"))]
         # The photo may have moved to another folder, unless a namesake there could be another entry's.
-        candidates = candidates or (namesakes if claims == 1 else [])
+        candidates = without_raw_twins(candidates or (namesakes if claims == 1 else []))
         if len(candidates) > 1:
             raise InputError(
                 f"{file} could be {candidates[0]} or {candidates[1]}. Name the right folder with `images`."

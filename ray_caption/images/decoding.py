@@ -1,14 +1,17 @@
 """From a file's bytes to what a viewer would show: a square of RGB pixels, or a small JPEG."""
 
+import functools
 import io
 import warnings
 from contextlib import suppress
 
 import pillow_heif
-from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from ray_caption.images.camera_raw import first_tiff_tags, may_be_raw, open_raw
 from ray_caption.images.colours import to_eight_bits, to_srgb_on_white
 from ray_caption.images.formats import BoundedJpeg, DecodeOptions
+from ray_caption.images.jpeg_xl import is_jpeg_xl, jpeg_xl_size, open_jpeg_xl
 from ray_caption.images.repairs import repaired, without_zero_tail
 
 pillow_heif.register_heif_opener()
@@ -37,16 +40,13 @@ def decode_image(data: bytes, options: DecodeOptions) -> bytes:
 
 
 def _decode(data: bytes, options: DecodeOptions) -> bytes:
-    with _open(data) as image:
+    with _open(data, options) as image:
         return convert(image, options)
 
 
 def convert(image: Image.Image, options: DecodeOptions) -> bytes:
     """Like `decode_image`, for an image that is open already. It may be changed."""
-    if image.width * image.height > options.max_pixels:
-        raise TooManyPixelsError(
-            f"the image has {image.width:,} x {image.height:,} pixels; the limit is {options.max_pixels:,}"
-        )
+    _check_size(options.max_pixels, *image.size)
     size = (options.size, options.size)
     image.draft(None, size)  # A large JPEG then decodes at down to an eighth of its size.
     image.load()
@@ -69,9 +69,22 @@ def blank_jpeg() -> bytes:
     return convert(Image.new("RGB", (64, 64), "grey"), BoundedJpeg(64).decode_options(64 * 64))
 
 
-def _open(data: bytes) -> Image.Image:
+def _check_size(max_pixels: int, width: int, height: int) -> None:
+    if width * height > max_pixels:
+        raise TooManyPixelsError(f"the image has {width:,} x {height:,} pixels; the limit is {max_pixels:,}")
+
+
+def _open(data: bytes, options: DecodeOptions) -> Image.Image:
     if not data:
         raise ValueError("the file is empty")
+    if is_jpeg_xl(data):
+        _check_size(options.max_pixels, *jpeg_xl_size(data))
+        return open_jpeg_xl(data)
+    raw = may_be_raw(data) and open_raw(data, options.size, functools.partial(_check_size, options.max_pixels))
+    return raw or _open_with_pillow(data)
+
+
+def _open_with_pillow(data: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except UnidentifiedImageError:
@@ -87,9 +100,7 @@ def _open(data: bytes) -> Image.Image:
 
 
 def _unsupported_tiff(data: bytes) -> str:
-    file, tags = io.BytesIO(data), TiffImagePlugin.ImageFileDirectory_v2(data[:8])
-    file.seek(tags.next)
-    tags.load(file)
+    tags = first_tiff_tags(data)
     if _TAG.BitsPerSample not in tags:
         return "the TIFF file is cut short or damaged"
     numbers = "floats" if _FLOATS in tags.get(_TAG.SampleFormat, ()) else "integers"

@@ -1,11 +1,12 @@
 """What counts as a photo in a folder. Every command goes by these rules."""
 
+import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from ray_caption.sources.uris import is_image_name
+from ray_caption.sources.uris import RAW_SUFFIXES, is_image_name
 from ray_caption.storage import files
 
 # The thumbnails, trash and snapshots of Synology, QNAP, NetApp, Windows, macOS, Linux desktops, Jupyter and git.
@@ -30,6 +31,10 @@ class Skipped:
             self.counts[reason] += count
             self.examples.setdefault(reason, example)
 
+    def update(self, other: "Skipped") -> None:
+        for reason, count in other.counts.items():
+            self.add(reason, other.examples[reason], count)
+
     def describe(self, most: int = 8) -> str:
         return "; ".join(
             f"{n:,} {reason}, such as {self.examples[reason]}" for reason, n in self.counts.most_common(most)
@@ -45,6 +50,13 @@ def junk_folder(path: str, root: str) -> str | None:
 def may_be_image(path: str) -> bool:
     """Stores that name files by a hash leave out the suffix, so such files are tried too."""
     return is_image_name(path) or not (files.suffix(path) or _NOT_A_PHOTO.fullmatch(files.name(path)))
+
+
+def without_raw_twins(photos: Iterable[str]) -> list[str]:
+    """A camera may save a shot as both `1.JPG` and `1.CR2`. What names it as `1` then means the first."""
+    stems = {photo: posixpath.splitext(photo)[0] for photo in photos}
+    developed = {stem for photo, stem in stems.items() if files.suffix(photo) not in RAW_SUFFIXES}
+    return [photo for photo, stem in stems.items() if files.suffix(photo) not in RAW_SUFFIXES or stem not in developed]
 
 
 def files_under(folder: str, depth: int | None = None) -> Iterator[str]:

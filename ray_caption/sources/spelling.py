@@ -5,6 +5,7 @@ import posixpath
 import unicodedata
 from collections import defaultdict
 
+from ray_caption.sources.folders import without_raw_twins
 from ray_caption.sources.uris import is_image_name
 from ray_caption.storage import files
 
@@ -37,7 +38,7 @@ class Respeller:
     def _find(self, path: str) -> str | None:
         folder = self._folder(files.parent(path))
         names = self._entries(folder).get(loose_name(path), []) if folder else []
-        names = [files.name(path)] if files.name(path) in names else names
+        names = [files.name(path)] if files.name(path) in names else without_raw_twins(names)
         return files.join(folder, names[0]) if folder and len(names) == 1 else None
 
     def _find_folder(self, path: str) -> str | None:

@@ -9,9 +9,12 @@ import pyarrow.compute as pc
 
 from ray_caption.storage import files
 
-IMAGE_SUFFIXES = frozenset(
+RAW_SUFFIXES = frozenset(
+    {".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".raf", ".orf", ".rw2", ".rwl", ".pef", ".srw", ".mrw"}
+)
+IMAGE_SUFFIXES = RAW_SUFFIXES | frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".gif", ".webp", ".avif", ".heic", ".heif", ".hif"}
-    | {".tif", ".tiff", ".bmp", ".jp2", ".ppm", ".pgm"}
+    | {".tif", ".tiff", ".bmp", ".jp2", ".ppm", ".pgm", ".jxl"}
 )
 MEMBER_SCHEMES = ("tar://", "zip://", "parquet://")
 

@@ -331,12 +331,12 @@ def test_reads_in_flight_are_bounded_in_bytes(caption, out, tmp_path, monkeypatc
 
 def test_what_is_skipped_is_summed_up_by_reason(caption, out, tmp_path, caplog):
     caplog.set_level(logging.INFO, "ray_caption")
-    names = ["a.jpg", "3f2a9c0d", "b.dng", "c.dng", "LICENSE", "a_mask.png", "drafts/deep/d.jpg", "#recycle/a.jpg"]
+    names = ["a.jpg", "3f2a9c0d", "b.mov", "c.mov", "LICENSE", "a_mask.png", "drafts/deep/d.jpg", "#recycle/a.jpg"]
     for name in [*names, "@eaDir/a.jpg/THUMB.jpg", "x/.ipynb_checkpoints/a.jpg", ".Trash-1000/a.jpg"]:
         files.write_bytes(f"{tmp_path}/drafts/photos/{name}", scene_bytes(0))
     run = caption(tmp_path / "drafts/photos", out, exclude=["*_mask.png", "drafts"])
     assert sorted(map(files.name, rows(out).index)) == ["3f2a9c0d", "a.jpg"] and run.skipped == 9
-    assert run.skipped_by_reason["excluded"] == 2 and f"2 .dng, such as {tmp_path}/drafts/photos/b.dng" in caplog.text
+    assert run.skipped_by_reason["excluded"] == 2 and f"2 .mov, such as {tmp_path}/drafts/photos/b.mov" in caplog.text
     assert caption(tmp_path / "drafts/photos/#recycle", out).succeeded == 1
 
 
