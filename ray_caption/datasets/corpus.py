@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ray_caption.config.settings import PrepareSettings
 from ray_caption.datasets.annotations.dataset import AnnotatedImage, Dataset
+from ray_caption.datasets.copies import copies_across_splits
 from ray_caption.datasets.photo_finder import PhotoFinder
 from ray_caption.errors import InputError
 from ray_caption.progress import counted, log
@@ -66,11 +67,36 @@ def build_corpus(
                 image_id = f"{dataset.name}{copy}/{image.id}"
             taken_ids.add(image_id)
             by_uri[uri] = CorpusImage(image_id, uri, split, image.captions)
+    _keep_copies_together(by_uri, stated)
     corpus = list(by_uri.values())
     if settings.max_train_images:
         corpus = _thin_common_subjects(corpus, settings.max_train_images)
         dropped["over max_train_images"] = len(by_uri) - len(corpus)
     return corpus, +dropped
+
+
+def _keep_copies_together(by_uri: dict[str, CorpusImage], stated: set[str]) -> None:
+    """A held-out photo whose copy is trained on would flatter every score. Only hashed splits are changed."""
+    moved, conflicts = 0, []
+    for uris in copies_across_splits({uri: image.split for uri, image in by_uri.items()}):
+        fixed = {by_uri[uri].split: uri for uri in uris if uri in stated}
+        # A copy's name is mostly the longer one, so that adding a copy seldom moves the original.
+        original = min((by_uri[uri] for uri in uris), key=lambda image: (len(image.image_id), image.image_id))
+        split = max(fixed, key=SPLITS.index, default=original.split)
+        for image in (by_uri[uri] for uri in uris if uri not in stated):
+            moved += image.split != split
+            image.split = split
+        if len(fixed) > 1:
+            conflicts.append(" and ".join(fixed.values()))
+    if moved:
+        log.info("%s moved to the split of a copy", counted(moved, "photo"))
+    if conflicts:
+        log.warning(
+            "the annotations put copies of %s in different splits, such as %s. Scores will be too high: "
+            "give the copies one split, or remove them",
+            counted(len(conflicts), "photo"),
+            conflicts[0],
+        )
 
 
 def _thin_common_subjects(corpus: list[CorpusImage], most: int) -> list[CorpusImage]:
