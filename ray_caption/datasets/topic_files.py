@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from ray_caption.errors import InputError
-from ray_caption.sources.lists import is_text_table, read_list
+from ray_caption.sources.list_formats import is_text_table
+from ray_caption.sources.lists import read_list
 from ray_caption.sources.uris import image_name
 from ray_caption.storage import files
 from ray_caption.storage.tables import TOPICS, PartTable

@@ -2,10 +2,12 @@
 
 import codecs
 import functools
+import gzip
 import io
 import itertools
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -15,6 +17,8 @@ import chardet
 from ray_caption.errors import InputError
 from ray_caption.progress import log
 from ray_caption.storage import files
+
+SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-16le", "utf-16be"]
 # Windows' own for Western Europe, Cyrillic, Chinese and Japanese. A short text fits too many others.
@@ -43,17 +47,35 @@ def _tell_of_encoding(path: str, encoding: str) -> None:
 def open_lines(path: str) -> Iterator[Iterator[str]]:
     """A file's lines, each with its end, in one pass and bounded memory."""
     with files.open_read(path) as file:
-        yield itertools.chain.from_iterable(_whole_lines(_decoded_blocks(file, path)))
+        yield itertools.chain.from_iterable(_whole_lines(_decoded_blocks(_unpacked(file, path), path)))
 
 
-def _decoded_blocks(file: BinaryIO, path: str) -> Iterator[str]:
+def text_suffix(path: str) -> str:
+    """The suffix that tells a text's format: `.tsv` for `a.tsv.gz` too."""
+    return files.suffix(path.lower().removesuffix(".gz"))
+
+
+def _unpacked(file: BinaryIO, path: str) -> Callable[[int], bytes]:
+    """A function that reads on, through gzip if the name says so."""
+    read = gzip.GzipFile(fileobj=file, mode="rb").read if files.suffix(path) == ".gz" else file.read
+
+    def read_on(size: int) -> bytes:
+        try:
+            return read(size)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise InputError(f"{path} is not a whole gzip file ({error}). Fetch or pack it again.") from None
+
+    return read_on
+
+
+def _decoded_blocks(read: Callable[[int], bytes], path: str) -> Iterator[str]:
     """Plain ASCII says nothing of the encoding, so chardet is shown the first block that holds anything else."""
-    blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
+    blocks = iter(lambda: read(_BLOCK_BYTES), b"")
     for block in blocks:
         if block.isascii() and b"\0" not in block:  # UTF-16 has nulls.
             yield block.decode()
             continue
-        block += file.read(1024)  # The first accent may lie across the block's end.
+        block += read(1024)  # The first accent may lie across the block's end.
         try:
             yield from codecs.iterdecode(itertools.chain([block], blocks), _encoding(block, path))
         except UnicodeError:

@@ -180,3 +180,41 @@ def test_job_files_have_limits(tmp_path):
         load_job(None, {"caption.max_words": 10**9})
     with pytest.raises(InputError, match="no setting caption.language. docs/settings.md"):
         load_job(None, {"caption.language": "fr"})
+
+
+def chat(style, name, text):
+    """With a name of None, a row of talk alone."""
+    if style == "llava":
+        turns = [{"from": "system", "value": "Be brief"}, {"from": "gpt", "value": text}]
+        return {"id": "7", "conversations": turns} | ({"image": name} if name else {})
+    if style == "parts":
+        question = [{"type": "text", "text": "What is it?"}] + [{"type": "image", "image": name}] * bool(name)
+        answer = [{"type": "text", "text": text}]
+        return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
+    turns = [("user", "<image>What is it?"), ("assistant", text), ("user", "Sure?"), ("assistant", "Yes")]
+    return {"messages": [{"role": role, "content": said} for role, said in turns], "images": [name] * bool(name)}
+
+
+@pytest.mark.parametrize("style", ["llava", "parts", "sharegpt"])
+def test_chats_give_their_first_answers_and_rows_without_an_image_are_counted(tmp_path, style):
+    rows = [chat(style, None, "Hello")] * 1001 + [chat(style, name, text) for name, text in PAIRS]
+    summary, corpus = prepare(tmp_path, PHOTOS | {"train.json": rows})
+    assert {files.name(row.uri): list(row.captions) for row in corpus.itertuples()} == {n: [t] for n, t in PAIRS}
+    assert summary.dropped == {"rows without an image": 1001}
+
+
+def test_an_answer_about_several_images_is_no_caption(tmp_path):
+    rows = [chat("sharegpt", *PAIRS[0]), chat("sharegpt", None, "The first is red") | {"images": ["b.jpg", "c.jpg"]}]
+    summary, _ = prepare(tmp_path, PHOTOS | {"train.json": rows}, image_column="images", caption_column="messages")
+    assert (summary.captions, summary.dropped) == (1, {"rows with several images": 1})
+
+
+@pytest.mark.parametrize("texts", [{"a.txt": "a house"}, {"captions.csv": "image,caption\na,a house\n"}])
+def test_a_raw_file_beside_its_jpeg_is_not_a_second_photo(tmp_path, texts):
+    _, corpus = prepare(tmp_path, {"a.jpg": PHOTOS["a.jpg"], "a.CR2": b"raw"} | texts)
+    assert list(map(files.name, corpus.uri)) == ["a.jpg"]
+
+
+def test_an_empty_shard_among_others_is_counted(tmp_path):
+    summary, _ = prepare(tmp_path, {"0.tar": samples(".jpg", ".txt"), "1.tar": []})
+    assert (summary.captions, summary.dropped) == (3, {"empty shards": 1})

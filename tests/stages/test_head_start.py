@@ -141,7 +141,7 @@ def test_containers_are_never_indexed_beside_the_work(caption, photos, out, monk
 
 
 def test_extract_starts_early_too(executor, tiny_backbone, tmp_path, monkeypatch):
-    monkeypatch.setattr("ray_caption.sources.lists._BATCH_ROWS", 4)
+    monkeypatch.setattr("ray_caption.sources.list_formats._BATCH_ROWS", 4)
     ray_caption.prepare(write_dataset(tmp_path / "data", 20, 2), tmp_path / "work")
     passes = []
     executor.tamper = lambda blocks: passes.append(1) or blocks

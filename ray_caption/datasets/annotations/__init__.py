@@ -11,6 +11,7 @@ from ray_caption.errors import InputError
 from ray_caption.sources.folders import files_under
 from ray_caption.sources.uris import parse_uri
 from ray_caption.storage import files
+from ray_caption.storage.text_files import SPREADSHEET_SUFFIXES, text_suffix
 
 _WELL_KNOWN = re.compile(
     r"flickr8k\.token\.txt|results_\d+\.token|results\.csv|(captions|dataset)(_.*)?\.json"
@@ -24,7 +25,6 @@ _READERS: dict[str, Callable[[str, Columns], Dataset]] = {
     ".parquet": tables.read_parquet_table,
     ".tar": paired.read_shard,
 }
-_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
 def read_datasets(path: str, columns: Columns = Columns()) -> list[Dataset]:  # noqa: B008 - a tuple
@@ -49,9 +49,10 @@ def read_datasets(path: str, columns: Columns = Columns()) -> list[Dataset]:  # 
 
 
 def _read_file(path: str, columns: Columns) -> Dataset:
-    if files.suffix(path) in _SPREADSHEETS:
+    if files.suffix(path) in SPREADSHEET_SUFFIXES:
         raise InputError(f"{path} is a spreadsheet's own file. Save it as CSV.")
-    reader = _READERS.get(files.suffix(path))
+    is_streamed = text_suffix(path) in (".jsonl", ".ndjson")  # Only such a reader sees through gzip.
+    reader = _READERS.get(text_suffix(path) if is_streamed else files.suffix(path))
     if reader:
         return reader(path, columns)
     return published.read_token_file(path) or delimited.read_delimited(path, columns)
@@ -75,7 +76,9 @@ def _read_folder(folder: str, columns: Columns) -> list[Dataset]:
     sidecars = paired.read_sidecars(folder)
     if sidecars:
         return [sidecars]
-    others = [path for path in nearby if files.suffix(path) in (".csv", ".tsv", ".jsonl", ".json", *_SPREADSHEETS)]
+    others = [
+        path for path in nearby if files.suffix(path) in (".csv", ".tsv", ".jsonl", ".json", *SPREADSHEET_SUFFIXES)
+    ]
     if len(others) != 1:
         held = f"both {others[0]} and {others[1]}" if others else "no annotations, and no text files beside its photos"
         raise InputError(f"{folder} holds {held}. Name the annotation file itself.")

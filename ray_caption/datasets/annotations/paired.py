@@ -2,7 +2,7 @@
 
 import posixpath
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from ray_caption.datasets.annotations.dataset import (
     MAX_CAPTION_CHARACTERS,
@@ -13,8 +13,8 @@ from ray_caption.datasets.annotations.dataset import (
 )
 from ray_caption.datasets.annotations.tables import find_caption_columns
 from ray_caption.errors import InputError
-from ray_caption.sources.containers.shards import shard_members
-from ray_caption.sources.folders import files_under
+from ray_caption.sources.containers.shards import sample_key, shard_members
+from ray_caption.sources.folders import files_under, without_raw_twins
 from ray_caption.sources.uris import is_image_name, member_uri
 from ray_caption.storage import files
 from ray_caption.storage.text_files import decode_text, parse_json, read_lines
@@ -28,7 +28,7 @@ def read_sidecars(folder: str) -> Dataset | None:
     paths = list(files_under(folder))
     texts = {_stem(path): path for path in paths if files.suffix(path) in _TEXT_SUFFIXES}
     images = []
-    for path in filter(is_image_name, paths):
+    for path in without_raw_twins(filter(is_image_name, paths)):
         name, text = path.removeprefix(f"{folder}/"), texts.get(_stem(f"{path}.txt")) or texts.get(_stem(path))
         images.append(AnnotatedImage(name, name, captions=list(map(str.strip, read_lines(text))) if text else []))
     return Dataset("folder", folder, images) if any(image.captions for image in images) else None
@@ -36,11 +36,6 @@ def read_sidecars(folder: str) -> Dataset | None:
 
 def _stem(path: str) -> str:
     return unicodedata.normalize("NFC", posixpath.splitext(path)[0])  # macOS may spell a photo's accents its own way.
-
-
-def _sample_key(name: str) -> str:
-    """WebDataset's: all that comes before the first dot of a file's name."""
-    return files.join(files.parent(name), files.name(name).partition(".")[0])
 
 
 def read_shard(path: str, given: Columns) -> Dataset:
@@ -62,17 +57,17 @@ def read_shard(path: str, given: Columns) -> Dataset:
     by_key: dict[str, dict[str, list[str]]] = defaultdict(dict)
     claimed = {stem for name in photos for stem in (_stem(name), _stem(f"{name}.txt")) if "." in files.name(stem)}
     for stem in sorted(by_stem.keys() - claimed, key=lambda stem: ("caption" in stem.rpartition(".")[2], stem)):
-        by_key[_sample_key(stem)] |= by_stem[stem]
+        by_key[sample_key(stem)] |= by_stem[stem]
 
     order = (".json",) if given.caption else (*_TEXT_SUFFIXES, ".json")
     images = []
     for name in photos:
-        texts = by_key[_sample_key(_stem(name))] | by_stem.get(_stem(f"{name}.txt"), {}) | by_stem.get(_stem(name), {})
+        texts = by_key[sample_key(_stem(name))] | by_stem.get(_stem(f"{name}.txt"), {}) | by_stem.get(_stem(name), {})
         captions = next((texts[kind] for kind in order if kind in texts), [])
         key = posixpath.splitext(name)[0].encode(errors="backslashreplace").decode()
         uri = member_uri("tar", name, path)
         images.append(AnnotatedImage(f"{files.name(path)}/{key}", uri, captions=list(map(str.strip, captions))))
-    return Dataset("shard", path, images)
+    return Dataset("shard", path, images, left_out=Counter({"empty shards": int(not photos and not by_stem)}))
 
 
 def _in_json(text: str, given: Columns, where: str) -> list[str]:

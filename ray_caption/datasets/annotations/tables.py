@@ -3,7 +3,7 @@
 import ast
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -14,17 +14,20 @@ from ray_caption.datasets.annotations.dataset import AnnotatedImage, Columns, Da
 from ray_caption.errors import InputError
 from ray_caption.progress import log
 from ray_caption.sources.containers.parquet_images import cells, image_column
-from ray_caption.sources.lists import URI_COLUMNS
+from ray_caption.sources.photo_columns import URI_COLUMNS
 from ray_caption.sources.text_tables import plain_name
 from ray_caption.sources.uris import is_image_name, member_uri, parse_uri
 from ray_caption.storage import files
 from ray_caption.storage.tables import open_parquet
 from ray_caption.storage.text_files import open_lines, parse_json
 
-_IMAGE_NAMES = re.compile(r"(image|img|photo|picture|pic)(name|file|filename|path|id)?|name|id")
+_IMAGE_NAMES = re.compile(r"(image|img|photo|picture|pic)(name|file|filename|path|id)?|name|id|images")
 _CAPTION_NAMES = "captionstr text comment sentence description alt alttext raw txt prompt label annotation"
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _SPLIT_NAMES = ("split", "set", "subset", "partition")
+_CHAT_KEYS = ("conversations", "messages")
+_IS_CHAT = "_is_chat"
+"""A key that marks the rows that were made from chats."""
 _JSON_ROW = '{"file_name": "a.jpg", "caption": "A dog."}'
 JSON_SHAPE = f"[{_JSON_ROW}, ...]"
 _SHAPES = {".json": JSON_SHAPE, ".jsonl": _JSON_ROW, ".ndjson": _JSON_ROW}
@@ -42,11 +45,15 @@ class Layout(NamedTuple):
     split: str | None
 
 
+def _how_unlikely(name: str) -> tuple[bool, ...]:
+    return name.endswith("id"), name == "name", name == "images"
+
+
 def find_image_column(names: Sequence[str], given: Columns) -> str | None:
     by_plain = {plain_name(name): name for name in reversed(names)}
     usual = [
         *URI_COLUMNS,
-        *sorted(filter(_IMAGE_NAMES.fullmatch, by_plain), key=lambda n: (n.endswith("id"), n == "name")),
+        *sorted(filter(_IMAGE_NAMES.fullmatch, by_plain), key=_how_unlikely),
     ]
     return next(
         (by_plain[name] for name in ([plain_name(given.image)] if given.image else usual) if name in by_plain), None
@@ -86,15 +93,23 @@ def find_layout(path: str, names: Sequence[str], given: Columns, image: str | No
 def from_rows(path: str, layout: Layout, rows: Iterable[Row]) -> Dataset:
     log.info("%s: photos from %r, captions from %s", path, layout.image, ", ".join(map(repr, layout.captions)))
     images: dict[str, AnnotatedImage] = {}
+    left_out = Counter[str]()
     for place, row in rows:
         where = f"{path}, {place},"
         try:
             captions = [text for name in layout.captions for text in _captions(row.get(name))]
-            file = "" if row.get(layout.image) is None else id_text(row[layout.image])
+            cell = row.get(layout.image)
+            named = [id_text(each) for each in (cell if isinstance(cell, list) else [cell]) if each is not None]
         except TypeError as error:
             raise InputError(f"{where} cannot be read: {error}.") from None
+        file = named[0] if named else ""
+        if len(named) > 1:  # Its text compares them, or tells a story, and is the caption of none.
+            left_out["rows with several images"] += 1
+            continue
         if not file:
-            if any(captions):
+            if _IS_CHAT in row:  # Such sets mix in talk without any picture.
+                left_out["rows without an image"] += 1
+            elif any(captions):
                 raise InputError(f"{where} has a caption and no image. Name the image in every row.")
             continue
         split = split_name(layout.split and row.get(layout.split), where)
@@ -103,7 +118,7 @@ def from_rows(path: str, layout: Layout, rows: Iterable[Row]) -> Dataset:
             raise InputError(f"{where} puts {file} in {split}, and an earlier row in {image.split}. Choose one.")
         image.split = image.split or split
         image.captions += captions
-    return Dataset("table", path, list(images.values()))
+    return Dataset("table", path, list(images.values()), left_out=left_out)
 
 
 def _captions(cell: Any) -> list[str]:
@@ -125,18 +140,42 @@ def from_records(path: str, records: Iterable[tuple[str, Any]], given: Columns) 
 
     rows = itertools.starmap(flat, records)
     first = list(itertools.islice(rows, 1000))
+    for place, row in rows if first and all(_is_talk_only(row, given) for _, row in first) else []:
+        first.append((place, row))
+        if not _is_talk_only(row, given):
+            break
     if not first:
         raise InputError(f"{path} holds no captions.")
-    layout = find_layout(path, list(dict.fromkeys(key for _, row in first for key in row)), given)
+    layout = find_layout(path, list(dict.fromkeys(key for _, row in first for key in row if key != _IS_CHAT)), given)
     return from_rows(path, layout, itertools.chain(first, rows))
 
 
+def _is_talk_only(row: Mapping[str, Any], given: Columns) -> bool:
+    return _IS_CHAT in row and not find_image_column([key for key in row if key != "id"], given)
+
+
+def _from_chat(record: dict[str, Any], key: str) -> dict[str, Any]:
+    """ShareGPT's turns or OpenAI's. Later answers are to questions, and are no captions."""
+    texts, images = [], []
+    for turn in record[key]:
+        content = turn.get("value", turn.get("content")) or []
+        parts = [{"text": content}] if isinstance(content, str) else content
+        if turn.get("from", turn.get("role")) in ("gpt", "assistant"):
+            texts = [part["text"] for part in parts if part.get("text")]
+            break
+        shown = (part.get("image") or part.get("image_url") for part in parts)
+        images += [each["url"] if isinstance(each, dict) else each for each in shown if each]
+    caption = " ".join(texts)
+    # The key of the turns gives the caption too, for a user who names it as the column.
+    return {"caption": caption} | ({"images": images} if images else {}) | record | {key: caption, _IS_CHAT: True}
+
+
 def _flattened(record: dict[str, Any]) -> dict[str, Any]:
-    """LLaVA's and Label Studio's records keep their captions deep inside."""
+    """Chats and Label Studio's records keep their captions deep inside."""
     with suppress(KeyError, TypeError, AttributeError, StopIteration):
-        if "conversations" in record:  # Later answers are to questions, and are no captions.
-            answers = (turn for turn in record["conversations"] if turn["from"] in ("gpt", "assistant"))
-            return {"caption": next(answers)["value"]} | record
+        for key in _CHAT_KEYS:
+            if isinstance(record.get(key), list):
+                return _from_chat(record, key)
         if "annotations" in record and "data" in record:
             done = [each for each in record["annotations"] if not each.get("was_cancelled")]
             results = [result for each in done for result in each["result"] if result["type"] == "textarea"]

@@ -9,6 +9,7 @@ from ray_caption.storage import files
 
 _END_MARK = 2 * tarfile.BLOCKSIZE
 _MAX_HEADER_BYTES = 2**20
+_COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"BZh91AY&": "bzip2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "Zstandard"}
 
 
 class Member(NamedTuple):
@@ -29,10 +30,28 @@ class _Header(tarfile.TarInfo):
         return header
 
 
+def sample_key(name: str) -> str:
+    """WebDataset's: all that comes before the first dot of a file's name."""
+    return files.join(files.parent(name), files.name(name).partition(".")[0])
+
+
+def check_uncompressed(path: str, start: bytes) -> None:
+    """By a shard's first bytes. Members of a compressed one cannot be read by their place, as workers must."""
+    for mark, compression in _COMPRESSIONS.items():
+        if start.startswith(mark):
+            raise DamagedFileError(f"{path} is compressed with {compression}. Unpack it to a plain .tar, or a folder.")
+
+
 def shard_members(path: str) -> Iterator[Member]:
     """Every file that can be found, also beyond damage. After the last, a damaged shard raises DamagedFileError."""
     with files.open_read(path) as file:
         size = file.seek(0, 2)
+        file.seek(0)
+        start = file.read(tarfile.RECORDSIZE)
+        # Zeros of any other length are a download that never began.
+        if size in (_END_MARK, tarfile.RECORDSIZE) and not any(start):
+            return
+        check_uncompressed(path, start)
         file.seek(0)
         try:
             with tarfile.open(fileobj=file, mode="r:", ignore_zeros=True, tarinfo=_Header) as shard:
