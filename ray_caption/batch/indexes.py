@@ -13,7 +13,7 @@ from ray_caption.storage.tables import read_parquet, write_parquet
 Map = Callable[[Callable[[FileInfo], Index], Iterable[FileInfo]], Iterator[Index]]
 
 _BYTES_WORTH_A_CLUSTER = 64 * 2**20
-_INDEX_VERSION = 2  # Raise it when `index_container` would find something else in the same file.
+_INDEX_VERSION = 3  # Raise it when `index_container` would find something else in the same file.
 
 
 def index_path(output: str, container: FileInfo) -> str:
@@ -23,7 +23,7 @@ def index_path(output: str, container: FileInfo) -> str:
 def build_index(output: str, max_bytes: int, container: FileInfo) -> Index:
     index = index_container(container.path, max_bytes)
     if index.problem is None:
-        write_parquet(index_path(output, container), index.items)
+        write_parquet(index_path(output, container), index.to_table())
     return index
 
 
@@ -50,7 +50,7 @@ def _indexes(
     built = map_on_workers(build, new) if is_large else map(build, new)
     for container, path in zip(containers, paths, strict=True):
         try:
-            index = Index(read_parquet(path), None) if path else next(built)
+            index = Index.from_table(read_parquet(path)) if path else next(built)
         except DamagedFileError:  # It is only a cache.
             index = build(container)
         yield index

@@ -4,6 +4,7 @@ python -m tests.support.fuzzing --seconds 120
 """
 
 import argparse
+import gzip
 import itertools
 import json
 import logging
@@ -12,14 +13,17 @@ import resource
 import signal
 import tempfile
 import time
+import zipfile
 from pathlib import Path
 
 from ray_caption.config.job_file import load_job
 from ray_caption.datasets.annotations import read_datasets
 from ray_caption.errors import RayCaptionError
 from ray_caption.sources.containers.index import index_container
+from ray_caption.sources.containers.zips import read_zip_members, zip_members
+from ray_caption.sources.finding import find_sources
 from ray_caption.sources.lists import read_list
-from tests.support.shards import write_tar
+from tests.support.shards import DEFLATE64, write_tar, zip_bytes
 
 PIECES = [
     *(b"\0", b'"', b"\n", b"\r", b",", b"\t", b"\xff", b"\xc3\xa9", b"\\", b"\\ud800", b"null", b"1e999", b"-1"),
@@ -32,6 +36,8 @@ JSON_SAMPLES = [
     {"dataset": "x", "images": [{"filename": "a.jpg", "split": "val", "sentences": [{"raw": "a", "tokens": ["a"]}]}]},
     [{"image": "a.jpg", "conversations": [{"from": "gpt", "value": "a dog"}]}],
     [{"data": {"i": "a.jpg"}, "annotations": [{"result": [{"type": "textarea", "value": {"text": ["a"]}}]}]}],
+    [{"images": ["a.jpg"], "messages": [{"role": "assistant", "content": "a dog"}]}, {"messages": []}],
+    [{"messages": [{"role": "user", "content": [{"image": "a.jpg"}]}, {"role": "gpt", "content": [{"text": "a"}]}]}],
     {"a.jpg": ["a dog"]},
     {"data": [ROW]},
 ]
@@ -77,9 +83,29 @@ def list_case(folder, chance):
         "a.csv": CSV,
         "b.csv": b'"bucket","a+b.jpg","1"\n' * 2,
         "a.txt": b"a.jpg\ntar://m.jpg::s.tar\nfile:///%FF\n",
+        "a.tsv": b'"Noon", by X\thttp://a.invalid/0.jpg\na dog\thttp://a.invalid/1\n',
+        "shop.csv": b'SKU,Images\n1,"http://a.invalid/0.jpg, http://a.invalid/1.jpg"\n2,"[\'a.jpg\']"\n3,a.jpg|b.jpg\n',
+        "a.jsonl": "\n".join(json.dumps(reshaped(ROW, chance)) for _ in range(3)).encode(),
+        "a.csv.gz": gzip.compress(CSV, mtime=0),
     }
     name = chance.choice(list(seeds))
-    return name, mutated(seeds[name], chance), lambda path: list(read_list(path))
+    data = seeds[name] if "json" in name and chance.random() < 0.7 else mutated(seeds[name], chance)
+    return name, data, lambda path: (find_sources(path), list(read_list(path)))
+
+
+def zip_case(folder, chance):
+    names = [b"0.jpg", "é.jpg".encode(), "море.jpg".encode("cp866"), b"a.zip"]
+    data = bytearray(
+        zip_bytes(dict.fromkeys(names, b"photo" * 40), chance.choice([0, zipfile.ZIP_DEFLATED, DEFLATE64]))
+    )
+    for _ in range(chance.randint(1, 4)):  # In place, or the directory would nearly always be lost.
+        data[chance.randrange(len(data))] = chance.choice([0, 255, chance.randrange(256)])
+
+    def read(path):
+        index_container(path, 10**6).to_table()
+        return list(read_zip_members(path, [member.name for member in zip_members(path)], 10**6))
+
+    return "a.zip", bytes(data), read
 
 
 def annotation_case(folder, chance):
@@ -101,7 +127,7 @@ def job_case(folder, chance):
     return "job.yaml", mutated(JOB, chance), lambda path: load_job(path, {"train.seed": 1})
 
 
-READERS = {"tar": tar_case, "lists": list_case, "annotations": annotation_case, "job files": job_case}
+READERS = {"tar": tar_case, "zip": zip_case, "lists": list_case, "annotations": annotation_case, "job files": job_case}
 
 
 def try_case(reader, folder, seed):

@@ -8,11 +8,12 @@ import pyarrow as pa
 
 from ray_caption.errors import DamagedFileError
 from ray_caption.sources.containers.parquet_images import cells
-from ray_caption.sources.containers.shards import shard_members
-from ray_caption.sources.containers.zips import zip_images, zip_version
-from ray_caption.sources.uris import is_image_name, member_uri
+from ray_caption.sources.containers.shards import sample_key, shard_members
+from ray_caption.sources.containers.zips import zip_members
+from ray_caption.sources.folders import Skipped, junk_folder, may_be_image
+from ray_caption.sources.uris import member_uri
 from ray_caption.storage import files
-from ray_caption.storage.tables import open_parquet
+from ray_caption.storage.tables import conform, open_parquet
 
 CONTAINER_SUFFIXES = (".tar", ".zip", ".parquet")
 
@@ -21,6 +22,7 @@ ITEMS = pa.schema(
 )
 """An image to read. `_offset` is where an archive's member begins, or the number of a Parquet row's group."""
 
+_REASON = pa.field("_skipped", pa.string())
 _Item = tuple[str, str | None, int | None, int | None]
 
 
@@ -30,6 +32,24 @@ class Index(NamedTuple):
     items: pa.Table
     problem: Exception | None
     """Why the container could not be read whole. `items` then holds what was found."""
+    skipped: Skipped
+    """The members that are not images."""
+
+    def to_table(self) -> pa.Table:
+        """For storing. After the items comes a row for each reason to skip, with an example and the count."""
+        rows = [
+            {"uri": self.skipped.examples[reason], "_size": count, _REASON.name: reason}
+            for reason, count in self.skipped.counts.items()
+        ]
+        schema = ITEMS.append(_REASON)
+        return pa.concat_tables([conform(self.items, schema), pa.Table.from_pylist(rows, schema)])
+
+    @classmethod
+    def from_table(cls, table: pa.Table) -> "Index":
+        skipped, reasons = Skipped(), table[_REASON.name]
+        for row in table.filter(reasons.is_valid()).to_pylist():
+            skipped.add(row[_REASON.name], row["uri"], row["_size"])
+        return cls(table.filter(reasons.is_null()).select(ITEMS.names), None, skipped)
 
     def distinct_items(self) -> pa.Table:
         """As when a shard is unpacked, the last member of a name wins."""
@@ -51,32 +71,49 @@ def content_version(data: bytes) -> str:
 def index_container(path: str, max_bytes: int) -> Index:
     rows: list[_Item] = []
     problem: Exception | None = None
+    skipped = Skipped()
     try:
-        for row in _items(path, max_bytes):
+        for row in _items(path, max_bytes, skipped):
             rows.append(row)
     except (OSError, DamagedFileError) as error:
         problem = error
     columns = list(zip(*rows, strict=True)) or [() for _ in ITEMS]
-    return Index(pa.table(columns, schema=ITEMS), problem)
+    return Index(pa.table(columns, schema=ITEMS), problem, skipped)
 
 
-def _items(path: str, max_bytes: int) -> Iterator[_Item]:
+def _items(path: str, max_bytes: int, skipped: Skipped) -> Iterator[_Item]:
     if files.suffix(path) == ".tar":
-        return _tar_items(path, max_bytes)
-    return _zip_items(path) if files.suffix(path) == ".zip" else _parquet_items(path)
+        return _tar_items(path, max_bytes, skipped)
+    return _zip_items(path, skipped) if files.suffix(path) == ".zip" else _parquet_items(path)
 
 
-def _zip_items(path: str) -> Iterator[_Item]:
-    for member in zip_images(path):
-        # The offset only sorts a list's members, and a damaged one may not fit its column.
-        yield member_uri("zip", member.filename, path), zip_version(member), member.header_offset % 2**63, None
+def _reason_to_skip(name: str) -> str:
+    return files.suffix(name).encode(errors="backslashreplace").decode() or "without a suffix"
 
 
-def _tar_items(path: str, max_bytes: int) -> Iterator[_Item]:
+def _zip_items(path: str, skipped: Skipped) -> Iterator[_Item]:
+    """As in a folder, each file is tried or counted."""
+    for member in zip_members(path):
+        uri, junk = member_uri("zip", member.name, path), junk_folder(member.name, "")
+        if junk or not may_be_image(member.name):
+            skipped.add(f"in {junk}" if junk else _reason_to_skip(member.name), uri)
+        else:  # The offset only sorts a list's members, and a damaged one may not fit its column.
+            yield uri, member.version, member.offset % 2**63, None
+
+
+def _tar_items(path: str, max_bytes: int, skipped: Skipped) -> Iterator[_Item]:
+    """A file that goes with an image, as `1.json` does with `1.jpg`, is part of its sample and is not counted."""
+    samples, others = set(), []
     for member in shard_members(path):
-        if is_image_name(member.name):
+        if may_be_image(member.name):
+            samples.add(sample_key(member.name))
             version = content_version(member.read()) if member.size <= max_bytes else str(member.size)
             yield member_uri("tar", member.name, path), version, member.offset, member.size
+        else:
+            others.append(member.name)
+    for name in others:
+        if sample_key(name) not in samples:
+            skipped.add(_reason_to_skip(name), member_uri("tar", name, path))
 
 
 def _parquet_items(path: str) -> Iterator[_Item]:
