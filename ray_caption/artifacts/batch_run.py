@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
+from ray_caption.artifacts import migrations
 from ray_caption.notebook import ShownAsTable
 from ray_caption.storage import files
 from ray_caption.storage.documents import Document
@@ -30,6 +31,8 @@ class FallbackCounts(BaseModel, ShownAsTable):
 class BatchRun(Document, ShownAsTable):
     """What one run of `caption` or `extract` did: its counts of images, and its rate."""
 
+    MIGRATIONS = migrations.BATCH_RUN
+
     run_id: str
     state: State = "running"
     """`incomplete` means that it did all it could see, and part of its input could not be read."""
@@ -46,6 +49,10 @@ class BatchRun(Document, ShownAsTable):
     """The number of failed images of each `error_kind`."""
     failed_earlier: int = 0
     """Images that an earlier run failed on for a lasting reason, and this one left alone."""
+    updated: int = 0
+    """Rows that kept their captions, and took new values from their list."""
+    unchecked: int = 0
+    """Rows that were kept, though their photos could not be checked for changes."""
     unreadable: int = 0
     """Folders, links and containers that could not be listed."""
     skipped: int = 0

@@ -23,6 +23,7 @@ VOCABULARY: list[Migration] = []  # vocabulary.json
 FEATURES: list[Migration] = []  # _features.json
 TOPICS: list[Migration] = []  # _topics.json
 EXPORT: list[Migration] = []  # .ray-caption.json, and the like beside other exports
+BATCH_RUN: list[Migration] = []  # _runs/RUN.json
 
 _SETTINGS_LIE_IN = {
     "model": [(MODEL, "settings"), (RUN, "model")],
@@ -132,3 +133,8 @@ def _keep_a_finished_runs_model(run: Content) -> None:
 def _note_that_a_sets_files_are_unlisted(record: Content) -> None:
     """A training set's record had only its teachers. The next export finds its files by their content."""
     record["photos"] = None
+
+
+@_migrates(BATCH_RUN)
+def _count_updated_and_unchecked_rows(run: Content) -> None:
+    run.update(updated=0, unchecked=0)

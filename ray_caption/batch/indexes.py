@@ -17,7 +17,9 @@ _INDEX_VERSION = 3  # Raise it when `index_container` would find something else 
 
 
 def index_path(output: str, container: FileInfo) -> str:
-    return files.join(output, "_index", f"{fingerprint(container.path, container.version, _INDEX_VERSION)}.parquet")
+    stamp = [] if container.stamp is None else [container.stamp]  # Two shards often have the same size and time.
+    name = fingerprint(container.path, container.version, _INDEX_VERSION, *stamp)
+    return files.join(output, "_index", f"{name}.parquet")
 
 
 def build_index(output: str, max_bytes: int, container: FileInfo) -> Index:

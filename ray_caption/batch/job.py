@@ -180,6 +180,7 @@ class MainPass(Pass):
     def _write_rows(self) -> None:
         for writer in self._writers:
             writer.commit()
+            writer.amend()
 
     def close(self, max_pruned_share: float | None = None) -> None:
         """Record how the run ended, and raise if it fell short.
@@ -221,6 +222,7 @@ def _count_listed_images(run: BatchRun, plan: Plan) -> None:
     run.listed, run.still_listing = plan.listed, not plan.spool.is_whole
     run.planned += plan.count_pending()
     run.failed_earlier, run.unreadable = backlog.failed_earlier, len(listing.unreadable)
+    run.updated, run.unchecked = backlog.edited, backlog.unchecked.total()
     run.skipped, run.skipped_by_reason = skipped.total(), dict(skipped)
     if not (listing.unreadable or listing.limit or listing.split or listing.sample):
         run.vanished = backlog.vanished
@@ -261,11 +263,8 @@ def _summarise(run: BatchRun, plan: Plan, prune: bool) -> None:
         log.warning(
             "URLs with a private address were not fetched; if you trust the list, use `allow_private_urls=True`"
         )
-    if listing.unchecked and run.planned < run.listed:
-        log.info(
-            "%s entries of the list were not checked for changes; `check_changes=True` does that",
-            f"{listing.unchecked:,}",
-        )
+    for reason, count in plan.backlogs[0].unchecked.items():
+        log.info("The photos of %s were not checked for changes: %s.", counted(count, "row"), reason)
     if run.skipped:
         log.info("Skipped: %s", listing.skipped.describe())
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in sorted(run.failures.items()))
@@ -274,6 +273,8 @@ def _summarise(run: BatchRun, plan: Plan, prune: bool) -> None:
         (True, f"{run.succeeded:,} done" + (f" ({run.doubtful:,} doubtful)" if run.doubtful else "")),
         (run.failed, f"{run.failed:,} failed ({kinds})"),
         (already, f"{already:,} there already"),
+        (run.updated, f"{run.updated:,} updated from the list"),
+        (run.unchecked, f"{run.unchecked:,} not checked for changes"),
         (run.failed_earlier, f"{run.failed_earlier:,} failed earlier (`retry_failed=True` tries again)"),
         (run.unreadable, f"{counted(run.unreadable, 'path')} not listed"),
         (plan.repeated, f"{plan.repeated:,} named twice"),

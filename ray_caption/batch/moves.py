@@ -6,15 +6,17 @@ from collections.abc import Callable, Sequence
 import pyarrow as pa
 
 from ray_caption.batch.plan import Plan
+from ray_caption.batch.provenance import CHECKSUM, GIVEN_TOPICS, checksums, forget_notes, read_notes, save_notes
 from ray_caption.errors import InputError
 from ray_caption.progress import counted, log
 from ray_caption.sources.finding import Source
-from ray_caption.sources.listing import look_up
+from ray_caption.sources.listing import STAMP, look_up
 from ray_caption.sources.uris import file_uri, image_name, is_url, member_uri, parse_uri
 from ray_caption.storage import files
 from ray_caption.storage.tables import PartTable, conform, read_parquet
 
 _WORTH_A_WARNING = 10
+_NO_SUCH_STAMP = -1
 
 
 def check_for_move(plan: Plan, prune: bool) -> None:
@@ -53,11 +55,17 @@ def check_for_move(plan: Plan, prune: bool) -> None:
 
 
 def move_rows(
-    table: PartTable, moved_from: str, sources: Sequence[Source], confirm_lock: Callable[[], None]
+    table: PartTable,
+    moved_from: str,
+    sources: Sequence[Source],
+    run_id: str,
+    stale_before: str,
+    confirm_lock: Callable[[], None],
 ) -> tuple[str, str]:
     """`moved_from` is the input's old folder, or OLD=NEW. Returns both folders.
 
     Each part is one atomic step, so this can be run again after a kill.
+    A row with a checksum keeps its old version, so the plan reads the new file to see whether it is the same photo.
     """
     old, new = files.resolve(moved_from), files.common_folder(source.folder for source in sources)
     for at in (at for at, character in enumerate(moved_from) if character == "="):  # Folders have "=" in names too.
@@ -66,31 +74,60 @@ def move_rows(
     present = {
         uri for part in table.read(["uri"]) for uri in part["uri"].to_pylist() if files.is_under(_path(uri), new)
     }
-    moved = 0
+    moved = unverified = 0
     for part in table.parts():
         rows = conform(read_parquet(part), table.schema)
         uris, versions = rows["uri"].to_pylist(), rows["source_version"].to_pylist()
         places = [place for place, uri in enumerate(uris) if files.is_under(_path(uri), old)]
         targets = [_with_path(uris[place], new + _path(uris[place]).removeprefix(old)) for place in places]
-        keep, changed = [True] * len(rows), 0
+        sums, run_ids = _checksums_before_move(part, rows, places), rows["run_id"].to_pylist()
+        keep, changed = [True] * len(rows), []
         for place, target, found in zip(places, targets, look_up([file_uri(_path(t)) for t in targets]), strict=True):
             if found is None or target == uris[place]:
                 continue  # Only a row whose photo is there moves, so a wrong folder harms nothing.
-            is_file = parse_uri(target).kind == "file"
+            can_verify = sums[place] is not None and found.stamp is not None
+            is_file = parse_uri(target).kind == "file" and not can_verify
             if is_file and versions[place] and _may_be_same(uris[place], versions[place], target, found.version):
+                unverified += found.stamp is not None or found.version != versions[place]
                 versions[place] = found.version  # Copying gives a file a new time.
             uris[place], keep[place] = target, target not in present
-            changed += 1
+            if run_ids[place] >= stale_before:  # An export of the latest changes must have the new path.
+                run_ids[place] = run_id
+            changed.append(place)
         if changed:
             confirm_lock()
-            for name, values in {"uri": uris, "source_version": versions}.items():
+            notes = read_notes(part, rows["uri"])
+            old_uris = rows["uri"].take(changed)
+            for name, values in {"uri": uris, "source_version": versions, "run_id": run_ids}.items():
                 rows = rows.set_column(rows.column_names.index(name), name, pa.array(values, pa.string()))
+            # No file has this stamp, so each is read. A row without a checksum starts afresh, without a stamp.
+            stamps = pa.array([_NO_SUCH_STAMP if each else None for each in sums], pa.int64())
+            columns = {"uri": uris, STAMP: stamps, CHECKSUM: sums, GIVEN_TOPICS: notes[GIVEN_TOPICS]}
+            save_notes(part, pa.table(columns).take(pa.array([place for place in changed if keep[place]], pa.int64())))
             table.write_part(part, rows.filter(keep))
-            moved += changed
+            forget_notes(part, old_uris)
+            moved += len(changed)
     if not moved and not present:
         raise InputError(f"{table.folder} has no row under {old} whose photo is now under {new}. Check `moved_from`.")
     log.info("Moved %s from %s to %s", counted(moved, "row"), old, new)
+    if unverified:
+        log.warning("%s had no checksum to compare, and moved by name and size alone", counted(unverified, "row"))
     return old, new
+
+
+def _checksums_before_move(part: str, rows: pa.Table, places: Sequence[int]) -> list[str | None]:
+    """Those that were noted. For a row without one, the old file serves if it is still there and unchanged."""
+    sums: list[str | None] = read_notes(part, rows["uri"])[CHECKSUM].to_pylist()
+    uris, versions = rows["uri"].to_pylist(), rows["source_version"].to_pylist()
+    lacking = [place for place in places if sums[place] is None and not files.is_remote(uris[place])]
+    old_uris = [uris[place] for place in lacking]
+    stamps = [
+        info.stamp if info and info.version == versions[place] else None
+        for place, info in zip(lacking, look_up(old_uris), strict=True)
+    ]
+    for place, checksum in zip(lacking, checksums(old_uris, stamps), strict=True):
+        sums[place] = checksum
+    return sums
 
 
 def _unlisted_sample(plan: Plan) -> list[tuple[str, str | None]]:

@@ -4,7 +4,10 @@ The written rows are the only record of progress, so no checkpoint can disagree 
 disk in hash buckets and compared a bucket at a time, which keeps memory at a few bytes an image.
 """
 
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,28 +15,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ray_caption.batch.scratch import BUCKETS, Scratch
+from ray_caption.batch.scratch import BUCKETS, Scratch, rebatch
 from ray_caption.batch.spool import Spool
+from ray_caption.batch.staleness import Comparison, Mask, RowInputs, Unchecked, check_repeats, read_written
 from ray_caption.batch.tasks import cut_into_tasks
 from ray_caption.progress import meter
 from ray_caption.sources.listing import Listing
-from ray_caption.storage.tables import TRANSIENT_ERRORS, PartTable, read_parquet
+from ray_caption.storage.tables import PartTable
 
 DONE, NEW = -2, -1
 """An image's status in a table, unless it is the number of the part whose row it is to replace."""
 
 _SAMPLE_PER_BUCKET = 2
+_VERIFIED_AT_ONCE = 4096
 _GROWTH = 1.5  # Each stretch costs a comparison and a new pool of workers, so there must be few.
-_PICKED = pa.schema([("uri", pa.string()), ("part", pa.int32())])
-_WRITTEN = pa.schema(
-    [
-        ("uri", pa.string()),
-        ("source_version", pa.string()),
-        ("part", pa.int32()),
-        ("redo", pa.bool_()),
-        ("failed", pa.bool_()),
-    ]
-)
+_PLACES = pa.schema([("uri", pa.string()), ("_part", pa.int32())])
 
 
 @dataclass(frozen=True)
@@ -50,6 +46,7 @@ class Target:
     """A row that is done again keeps no old value in these. It keeps those of any other column that it lacks."""
     delete_old_rows: Callable[[], None] | None = None
     """If set, the plan ignores the table's rows. The writer calls this once a new image has succeeded."""
+    inputs: RowInputs = field(default_factory=RowInputs)
 
 
 @dataclass
@@ -61,6 +58,15 @@ class Backlog:
     row_status: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     """For each listed image: DONE, NEW, or an index into `parts`."""
     failed_before: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, np.bool_))
+    changed: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, np.bool_))
+    """For each listed image: whether its row is known to be from other inputs, though its version may be the same."""
+    amendments: Iterator[pa.Table] = field(default_factory=lambda: iter(()))
+    """New values for rows that keep their captions, a few parts at a time."""
+    is_second_pass: bool = False
+    """The run has made these rows from the same inputs already, so the notes on them stand."""
+    edited: int = 0
+    """Rows whose list columns are amended."""
+    unchecked: Counter[Unchecked] = field(default_factory=Counter)
     failed_earlier: int = 0
     """Images with a lasting error that this run leaves alone."""
     part_rows: list[int] = field(default_factory=list)
@@ -77,6 +83,13 @@ class Backlog:
         more = (0, listed - len(self.row_status))
         self.row_status = np.pad(self.row_status, more, constant_values=DONE)
         self.failed_before = np.pad(self.failed_before, more)
+        self.changed = np.pad(self.changed, more)
+
+    def mark_due(self, rows: pa.Table, due: Mask, changed: Mask) -> None:
+        """`rows` has the `_row` and the `_part` of images that have a row already."""
+        numbers = rows["_row"].to_numpy()
+        self.row_status[numbers] = np.where(due, rows["_part"].to_numpy(), DONE)
+        self.changed[numbers] = changed
 
 
 class Plan:
@@ -101,7 +114,7 @@ class Plan:
     def compare(self, target: Target) -> Backlog:
         """Set the listing against a table. The table is read only now, however much is listed later."""
         backlog = Backlog(target, [] if target.delete_old_rows else target.table.parts())
-        self._scratch.spill(f"written{len(self.backlogs)}", _WRITTEN, _written_rows(backlog))
+        self._scratch.spill(f"written{len(self.backlogs)}", target.inputs.written, _written_rows(backlog))
         self.backlogs.append(backlog)
         self._update(len(self.backlogs) - 1)
         return backlog
@@ -119,51 +132,78 @@ class Plan:
     def _update(self, number: int) -> None:
         """Give the newly listed images their status in one backlog."""
         backlog = self.backlogs[number]
-        first_new = len(backlog.row_status)
+        first_new, inputs = len(backlog.row_status), backlog.target.inputs
         backlog.make_room(self.spool.rows)
         self.repeated, backlog.unlisted_sample = 0, []
-        with self._scratch.writer("vanished", _WRITTEN) as vanished:
+        comparison, has_amendments = Comparison(inputs, self.listing.check_changes), False
+        with (
+            self._scratch.writer("vanished", _PLACES) as vanished,
+            self._scratch.writer("unverified", inputs.amendments) as unverified,
+        ):
             for bucket in range(BUCKETS):
                 listed, written = self.spool.bucket(bucket), self._scratch.bucket(f"written{number}", bucket)
-                unique = _first_of_each(listed)
+                unique = _first_of_each(listed, inputs)
                 self.repeated += len(listed) - len(unique)
-                unlisted = _settle(unique, written, backlog, first_new)
-                sample = unlisted.filter(pc.invert(unlisted["failed"])).slice(0, _SAMPLE_PER_BUCKET).to_pylist()
+                amendments, unlisted = _settle(unique, written, backlog, first_new, comparison)
+                unverified.write_table(amendments)
+                has_amendments |= bool(len(amendments))
+                sample = unlisted.filter(pc.invert(unlisted["_failed"])).slice(0, _SAMPLE_PER_BUCKET).to_pylist()
                 backlog.unlisted_sample += [(row["uri"], row["source_version"]) for row in sample]
                 if self.spool.is_whole:
-                    gone = self._gone(unlisted, backlog)
+                    gone = self._gone(unlisted.select(_PLACES.names), backlog)
                     backlog.vanished += len(gone)
                     backlog.covered += len(written) - len(unlisted) + len(gone)
                     vanished.write_table(gone)
+
+        if has_amendments:
+            name = f"amendments{number}-{first_new}"
+            self._scratch.spill(name, inputs.amendments, self._verified(comparison, backlog), key=_part_as_text)
+            amended = (self._scratch.bucket(name, bucket) for bucket in range(BUCKETS))
+            backlog.amendments = itertools.chain(backlog.amendments, amended)
+        backlog.unchecked += comparison.unchecked
+
+    def _verified(self, comparison: Comparison, backlog: Backlog) -> Iterator[pa.Table]:
+        """The amendments that still hold once the suspect files have been read. The other rows become due."""
+        unverified = (pa.Table.from_batches([batch]) for batch in self._scratch.reader("unverified"))
+        progress = meter("Checking changed files", comparison.suspects) if comparison.suspects else nullcontext()
+        with progress as shown:
+            for rows in rebatch(unverified, _VERIFIED_AT_ONCE):
+                due, changed, amendments = comparison.verify(rows)
+                backlog.mark_due(rows, due, changed)
+                backlog.edited += int(amendments["_edited"].to_numpy().sum())
+                if shown:
+                    shown.update(shown.done + int(rows["_suspect"].to_numpy().sum()))
+                yield amendments
 
     def _gone(self, unlisted: pa.Table, backlog: Backlog) -> pa.Table:
         """The rows whose image should have been listed. Those of mended containers go to the backlog instead."""
         gone = unlisted.filter(pa.array(map(self.listing.covers, unlisted["uri"].to_pylist()), pa.bool_()))
         is_mended = pc.is_in(gone["uri"], value_set=pa.array(self.listing.whole_containers, pa.string()))
-        backlog.mended_containers.append(gone.filter(is_mended).select(["uri", "part"]))
+        backlog.mended_containers.append(gone.filter(is_mended))
         return gone.filter(pc.invert(is_mended))
 
     def redo_only(self, target: Target, columns: Sequence[str], pick: Callable[[pa.Table], pa.Array]) -> Backlog:
         """Plan anew, for the listed images whose rows `pick` chooses. It is shown these columns of each part."""
-        backlog = Backlog(target, target.table.parts())
+        backlog = Backlog(target, target.table.parts(), is_second_pass=True)
         backlog.make_room(self.spool.rows)
 
         def picked() -> Iterator[pa.Table]:
             for number, rows in enumerate(target.table.read(columns)):
                 uris = rows["uri"].filter(pick(rows))
-                yield pa.table([uris, np.full(len(uris), number, np.int32)], schema=_PICKED)
+                yield pa.table([uris, np.full(len(uris), number, np.int32)], schema=_PLACES)
 
-        self._scratch.spill("picked", _PICKED, picked())
+        self._scratch.spill("picked", _PLACES, picked())
         for bucket in range(BUCKETS):
-            listed, rows = _first_of_each(self.spool.bucket(bucket)), self._scratch.bucket("picked", bucket)
+            listed = _first_of_each(self.spool.bucket(bucket).select(["uri", "_row"]), target.inputs)
+            rows = self._scratch.bucket("picked", bucket)
             both = listed.join(rows, "uri", join_type="inner", use_threads=False)
-            backlog.row_status[both["_row"].to_numpy()] = both["part"].to_numpy()
+            backlog.row_status[both["_row"].to_numpy()] = both["_part"].to_numpy()
         self.backlogs = [backlog]
         return backlog
 
     def vanished(self) -> pa.Table:
-        """The `uri` and `part` of the last target's rows that have no image."""
-        return self._scratch.reader("vanished").read_all().select(["uri", "part"])
+        """The `uri` and `_part` of the last target's rows that have no image."""
+        return self._scratch.reader("vanished").read_all()
 
     def _pending(self) -> NDArray[np.bool_]:
         return np.logical_or.reduce([backlog.row_status != DONE for backlog in self.backlogs])
@@ -193,32 +233,44 @@ class Plan:
 def _written_rows(backlog: Backlog) -> Iterator[pa.Table]:
     target = backlog.target
     for number, part in enumerate(backlog.parts):
-        rows = read_parquet(part, ["uri", "source_version", "error_kind", "run_id"])
+        rows = read_written(part, number, target.inputs, target.stale_before, target.retry_failed)
         backlog.part_rows.append(len(rows))
-        transient = pc.is_in(rows["error_kind"], value_set=TRANSIENT_ERRORS)
-        lasting = pc.and_not(rows["error_kind"].is_valid(), transient)
-        redo = pc.or_(transient, pc.less(rows["run_id"], target.stale_before))
-        redo = pc.or_(redo, lasting) if target.retry_failed else redo
-        columns = [rows["uri"], rows["source_version"], np.full(len(rows), number, np.int32), redo, lasting]
-        yield pa.table(columns, schema=_WRITTEN)
+        yield rows
 
 
-def _first_of_each(listed: pa.Table) -> pa.Table:
+def _part_as_text(rows: pa.Table) -> pa.Array:
+    return rows["_part"].cast(pa.string())
+
+
+def _first_of_each(listed: pa.Table, inputs: RowInputs) -> pa.Table:
     first = pc.index_in(listed["uri"], value_set=listed["uri"].combine_chunks()).to_numpy()
-    return listed.filter(first == np.arange(len(listed)))
+    is_first = first == np.arange(len(listed))
+    if is_first.all():
+        return listed
+    check_repeats(listed.filter(~is_first), listed.take(first[~is_first]), inputs)
+    return listed.filter(is_first)
 
 
-def _settle(listed: pa.Table, written: pa.Table, backlog: Backlog, first_new: int) -> pa.Table:
-    """Fill in the status of one bucket's newly listed images. Returns its written rows that were not listed."""
+def _settle(
+    listed: pa.Table, written: pa.Table, backlog: Backlog, first_new: int, comparison: Comparison
+) -> tuple[pa.Table, pa.Table]:
+    """Fill in the status of one bucket's newly listed images.
+
+    Returns their amendments, and the bucket's written rows that were not listed.
+    """
     found = pc.index_in(listed["uri"], value_set=written["uri"].combine_chunks())
-    is_new = listed["_row"].to_numpy() >= first_new
-    listed, match = listed.filter(is_new), written.drop_columns("uri").take(found.filter(is_new))
-    # A listed image without a version was not looked up, and counts as unchanged.
-    changed = pc.not_equal(listed["source_version"], match["source_version"].fill_null("")).fill_null(False)
-    row_status = pc.if_else(pc.or_(match["redo"], changed), match["part"], DONE).fill_null(NEW).to_numpy()
-    rows, failed = listed["_row"].to_numpy(), match["failed"].fill_null(False).to_numpy()
-    backlog.row_status[rows], backlog.failed_before[rows] = row_status, failed
-    backlog.failed_earlier += int((failed & (row_status == DONE)).sum())
     unlisted = np.ones(len(written), np.bool_)
     unlisted[found.drop_null().to_numpy()] = False
-    return written.filter(unlisted)
+
+    numbers, has_row = listed["_row"].to_numpy(), found.is_valid().to_numpy()
+    backlog.row_status[numbers[numbers >= first_new]] = NEW
+    to_compare = has_row & (numbers >= first_new)
+    if not to_compare.any():
+        return backlog.target.inputs.amendments.empty_table(), written.filter(unlisted)
+    listed, match = listed.filter(to_compare), written.drop_columns("uri").take(found.filter(to_compare))
+    due, changed, amendments = comparison.compare(listed, match)
+    backlog.mark_due(match.append_column("_row", listed["_row"]), due, changed)
+    failed = match["_failed"].to_numpy()
+    backlog.failed_before[numbers[to_compare]] = failed
+    backlog.failed_earlier += int((failed & ~due).sum())
+    return amendments, written.filter(unlisted)

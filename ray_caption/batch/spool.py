@@ -10,9 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ray_caption.batch.scratch import Scratch
-from ray_caption.sources.listing import Listing
-
-_LISTED = pa.schema([("uri", pa.string()), ("source_version", pa.string()), ("_row", pa.int64())])
+from ray_caption.sources.listing import STAMP, Listing
 
 
 class Spool:
@@ -21,6 +19,8 @@ class Spool:
     def __init__(self, scratch: Scratch, listing: Listing) -> None:
         self._scratch, self._listing, self._batches = scratch, listing, iter(listing)
         self.schema = listing.schema.append(pa.field("_row", pa.int64()))
+        compared = ["uri", "source_version", STAMP, "_row", *listing.extras.names]
+        self._compared = pa.schema(map(self.schema.field, compared))
         self.rows, self.is_whole = 0, False
         self._stretches = 0
         self._has_enough: Callable[[int], bool] = lambda rows: False
@@ -68,7 +68,7 @@ class Spool:
             yield from self._scratch.reader(f"items{stretch}")
 
     def bucket(self, number: int) -> pa.Table:
-        """The `uri`, `source_version` and `_row` of one hash bucket's images, in the listing's order."""
+        """One hash bucket's images, in the listing's order, with the columns that a plan compares."""
         return pa.concat_tables(self._scratch.bucket(f"listed{stretch}", number) for stretch in range(self._stretches))
 
     def _add(self, rows: int, is_whole: bool) -> None:
@@ -85,11 +85,11 @@ class Spool:
                 batch = batch.append_column("_row", pa.array(np.arange(rows, rows + len(batch))))
                 items.write_table(batch)
                 rows += len(batch)
-                yield batch.select(_LISTED.names)
+                yield batch.select(self._compared.names)
                 if should_stop(rows):
                     return
             is_whole = True
 
         with self._scratch.writer(f"items{self._stretches}", self.schema) as items:
-            self._scratch.spill(f"listed{self._stretches}", _LISTED, numbered(items))
+            self._scratch.spill(f"listed{self._stretches}", self._compared, numbered(items))
         return rows, is_whole

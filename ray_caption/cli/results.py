@@ -38,6 +38,14 @@ def as_json(result: Any) -> Any:
 
 def show_estimate(found: "Estimate", most: int) -> None:
     _show_rows(found.sample[:most], "confidence", found.min_confidence)
+    redone = [
+        {"uri": row["uri"], "caption": row["fallback_caption"], "error": row["fallback_error"], "confidence": None}
+        for row in found.sample
+        if "fallback_caption" in row
+    ]
+    if redone and most:
+        print("The fallback's captions:", flush=True)
+        _show_rows(redone[:most], "confidence", found.min_confidence)
     show("estimate", found)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from ray_caption.config.settings import SPLIT_NAMES, UrlSettings
 from ray_caption.errors import InputError
 from ray_caption.sources import lists
-from ray_caption.sources.containers.index import Index
+from ray_caption.sources.containers.index import Index, content_version
 from ray_caption.sources.downloads import Downloader
 from ray_caption.sources.extra_columns import ExtraColumns
 from ray_caption.sources.finding import Source, glob_pattern
@@ -20,14 +20,18 @@ from ray_caption.sources.reading import PLANNED, listed_names
 from ray_caption.sources.sampling import Sample
 from ray_caption.sources.spelling import Respeller
 from ray_caption.sources.uris import MEMBER_SCHEMES, file_uri, is_member, is_url, parse_uri
-from ray_caption.storage import files
+from ray_caption.sources.versions import KnownVersions
+from ray_caption.storage import files, local
 from ray_caption.storage.filesystem import FileInfo
 from ray_caption.storage.tables import conform
 
 Indexer = Callable[[Sequence[FileInfo]], Iterable[Index]]
+_Found = tuple[str, int | None, str | None, int | None]
+"""An entry's `uri`, size, version and stamp."""
 
 _BATCH_ROWS = 16_384
-_CHECKED_BY_DEFAULT = 100_000
+STAMP = "_stamp"
+"""The column with each local file's `FileInfo.stamp`."""
 
 
 @dataclass
@@ -44,13 +48,14 @@ class Listing:
     limit: int | None = None
     sample: Sample | None = None
     check_changes: bool | None = None
+    """Whether a list's entries get their versions. By default all do but URLs."""
+    versions_members: bool = True
+    """Whether that holds for the members of containers too, which takes each container's index."""
     respell: bool = True
     """Whether a list's entry that does not exist is looked for under other spellings."""
     urls: UrlSettings = field(default_factory=UrlSettings)
 
     skipped: Skipped = field(default_factory=Skipped, init=False)
-    unchecked: int = field(default=0, init=False)
-    """List entries that were not looked up, so that a change to them goes unseen."""
     needs_workers: bool = field(default=False, init=False)
     """Set with the last batch before any containers, whose indexes the cluster builds."""
     whole_containers: list[str] = field(default_factory=list, init=False)
@@ -59,7 +64,7 @@ class Listing:
     def __post_init__(self) -> None:
         self._extra_columns = ExtraColumns([source.path for source in self.sources if source.kind == "list"])
         self.extras = self._extra_columns.schema
-        self.schema = pa.schema([*PLANNED, *self.extras])
+        self.schema = pa.schema([*PLANNED, (STAMP, pa.int64()), *self.extras])
         if self.split and ("split" not in self.extras.names or any(s.kind != "list" for s in self.sources)):
             raise InputError("The setting split needs lists with a split column as input, such as a corpus.parquet.")
         globs = [glob.removeprefix("./").strip("/") for glob in self.exclude]
@@ -72,7 +77,22 @@ class Listing:
         return any(source.covers(path) and not self._is_excluded(path, source) for source in self.sources)
 
     def __iter__(self) -> Iterator[pa.Table]:
-        return self.sample.draw(self._all(), self.schema) if self.sample else self._all()
+        indexed: set[str] = set()
+        with closing(KnownVersions()) as known:
+            for batch in self.sample.draw(self._all(), self.schema) if self.sample else self._all():
+                # A member with an offset is from a container that was listed itself.
+                lacks_version = pc.and_(batch["source_version"].is_null(), batch["_offset"].is_null())
+                if self.check_changes is False or not pc.any(lacks_version).as_py():
+                    yield batch
+                    continue
+                members = batch["uri"].filter(pc.and_(lacks_version, is_member(batch["uri"]))).to_pylist()
+                containers = {member.partition("::")[2] for member in members} - indexed
+                if containers and self.versions_members:
+                    self.needs_workers = True
+                    yield batch.slice(0, 0)
+                    self._index_into(known, sorted(containers))
+                    indexed |= containers
+                yield self._with_versions(batch, lacks_version.combine_chunks(), known)
 
     def _all(self) -> Iterator[pa.Table]:
         left = self.limit
@@ -147,12 +167,9 @@ class Listing:
         self.whole_containers.append(file_uri(container.path))
         if not len(items):
             self.skipped.add("without images inside", container.path)
-        is_inside = items["source_version"].is_valid()
-        yield items.filter(is_inside)
-        yield self._looked_up(items.filter(pc.invert(is_inside)).select(["uri"]))
+        yield items
 
     def _list_entries(self, source: Source) -> Iterator[pa.Table]:
-        checked = 0
         for batch in lists.read_list(source.path, self.skipped):
             if self.split:
                 names = pc.utf8_lower(pc.utf8_trim_whitespace(batch["split"].cast(pa.string())))
@@ -160,42 +177,71 @@ class Listing:
                 batch = batch.filter(pc.is_in(names, value_set=pa.array(same)))
             if self._excluded:
                 batch = batch.filter(pa.array([self._keeps(uri, source) for uri in batch["uri"].to_pylist()], "bool"))
-            batch = self._extra_columns.as_stored(batch.slice(0, self.limit))
-            if self.check_changes or (self.check_changes is None and checked < _CHECKED_BY_DEFAULT):
-                checked += len(batch)
-                batch = self._looked_up(batch)
-            else:
-                self.unchecked += len(batch)
-            yield batch
+            yield self._extra_columns.as_stored(batch.slice(0, self.limit))
 
     def _keeps(self, uri: str, source: Source) -> bool:
         is_excluded = self._is_excluded(parse_uri(uri).path, source)
         self.skipped.add("excluded", uri, is_excluded)
         return not is_excluded
 
-    def _looked_up(self, entries: pa.Table) -> pa.Table:
-        """With the version and size of each file, and its `uri` as the file system spells it."""
-        if pc.all(is_member(entries["uri"])).as_py():  # A member has no version until it is read.
-            return entries
+    def _index_into(self, known: KnownVersions, containers: Sequence[str]) -> None:
+        for index in self.index_containers(list(filter(None, look_up(containers)))):
+            if not index.problem:  # Without a version a member counts as unchanged, so that damage costs no caption.
+                items = index.items.filter(index.items["source_version"].is_valid()).to_pydict()
+                known.add(zip(items["uri"], items["_size"], items["source_version"], strict=True))
+
+    def _with_versions(self, batch: pa.Table, wanted: pa.Array, known: KnownVersions) -> pa.Table:
+        """The wanted entries get their versions, and each file's `uri` is spelled as the file system spells it."""
+        uris = batch["uri"].filter(wanted).to_pylist()
+        # Most entries of a large list are local files that are just where it says.
+        found: list[_Found | None] = [_stat_quietly(uri) if uri[0] == "/" else None for uri in uris]
+        others = [place for place, info in enumerate(found) if info is None]
+        if others:
+            entries = batch.filter(wanted).take(others)
+            for place, info in zip(others, self._look_up_others(entries, known), strict=True):
+                found[place] = info
+        paths, sizes, versions, stamps = zip(*(info or (None,) * 4 for info in found), strict=True)
+        for name, values in {"uri": paths, "_size": sizes, "source_version": versions, STAMP: stamps}.items():
+            old = batch[name].combine_chunks()
+            new = pc.coalesce(pc.replace_with_mask(old, wanted, pa.array(values, old.type)), old)
+            batch = batch.set_column(batch.column_names.index(name), name, new)
+        return batch
+
+    def _look_up_others(self, entries: pa.Table, known: KnownVersions) -> list[_Found | None]:
         uris = entries["uri"].to_pylist()
-        found = look_up(uris, self._respell if self.respell else None)
-        versions = [info and info.version for info in found]
-        url_places = [place for place, uri in enumerate(uris) if is_url(uri)]
-        if url_places and self.check_changes:
-            for place, version in zip(url_places, self._url_versions(entries.take(url_places)), strict=True):
-                versions[place] = version
-        else:  # It would double the requests to other people's servers.
-            self.unchecked += len(url_places)
-        spelled = [file_uri(info.path) if info else uri for uri, info in zip(uris, found, strict=True)]
-        return (
-            entries.set_column(entries.column_names.index("uri"), "uri", pa.array(spelled, pa.string()))
-            .append_column("source_version", pa.array(versions, pa.string()))
-            .append_column("_size", pa.array([info and info.size for info in found], pa.int64()))
-        )
+        found: dict[str, _Found] = {
+            **known.find(uri for uri in uris if uri.startswith(MEMBER_SCHEMES)),
+            **known.find_objects(list(filter(files.is_remote, uris))),
+        }
+        left = [uri for uri in uris if uri not in found]
+        for uri, info in zip(left, look_up(left, self._respell if self.respell else None), strict=True):
+            if info:
+                found[uri] = info._replace(path=file_uri(info.path))
+        if self.check_changes:  # By default it would double the requests to other people's servers.
+            urls = entries.filter(pa.array(map(is_url, uris), pa.bool_()))
+            for uri, version in zip(urls["uri"].to_pylist(), self._url_versions(urls), strict=True):
+                found[uri] = (uri, None, version, None)
+        return list(map(found.get, uris))
 
     def _url_versions(self, entries: pa.Table) -> list[str | None]:
+        def version(url: str) -> str | None:
+            """If the server gives none, the content tells, as it does when the photo is captioned."""
+            with suppress(OSError):
+                if told := downloader.version(url):
+                    return told
+                data, told = downloader.read(url, self.urls.max_url_bytes)
+                return told or content_version(data)
+            return None
+
         with closing(Downloader(self.urls)) as downloader, ThreadPoolExecutor(32) as pool:
-            return list(pool.map(downloader.version, listed_names(entries)))
+            return list(pool.map(version, listed_names(entries)))
+
+
+def _stat_quietly(path: str) -> FileInfo | None:
+    try:
+        return local.stat(path)
+    except (OSError, ValueError):  # `look_up` then deals with it.
+        return None
 
 
 def look_up(uris: Sequence[str], respell: Respeller | None = None) -> list[FileInfo | None]:
@@ -222,4 +268,5 @@ def look_up(uris: Sequence[str], respell: Respeller | None = None) -> list[FileI
 
 def _file_items(found: Sequence[FileInfo]) -> pa.Table:
     uris, versions = [file_uri(info.path) for info in found], [info.version for info in found]
-    return pa.table({"uri": uris, "source_version": versions, "_size": [info.size for info in found]})
+    sizes, stamps = [info.size for info in found], [info.stamp for info in found]
+    return pa.table({"uri": uris, "source_version": versions, "_size": sizes, STAMP: stamps})

@@ -2,18 +2,22 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ray_caption.artifacts.batch_run import BatchRun
 from ray_caption.artifacts.caption_output import add_columns_to_parts, warn_of_foreign_files
-from ray_caption.artifacts.recipe import warn_of_upper_bound
+from ray_caption.artifacts.recipe import ModelChoice, Recipe, warn_of_upper_bound
 from ray_caption.batch.devices import check_precision
 from ray_caption.batch.fallback import FallbackPass
 from ray_caption.batch.indexes import index_containers
 from ray_caption.batch.job import MainPass, list_images
 from ray_caption.batch.moves import check_for_move, move_rows
 from ray_caption.batch.plan import Plan
+from ray_caption.batch.predictor import PredictorSpec
+from ray_caption.batch.staleness import RowInputs
 from ray_caption.captioners.output_update import CaptionWork, OldRows, OutputUpdate, decide_update
+from ray_caption.captioners.trained import TrainedCaptioner
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import CaptionSettings
 from ray_caption.distributed.cluster.scope import ray_scope
@@ -26,6 +30,7 @@ from ray_caption.sources.listing import Indexer, Listing
 from ray_caption.sources.sampling import Sample
 from ray_caption.storage import files, lock
 from ray_caption.storage.tables import PartTable
+from ray_caption.text.prompts import prompt_columns
 
 
 @lists_settings(CaptionSettings)
@@ -72,7 +77,9 @@ def run_caption(settings: CaptionSettings, executor: Executor) -> BatchRun:
     with ray_scope(), lock.hold(folder) as confirm_lock:
         executor.check_paths([source.path for source in listing.sources], [folder])
         update = _open_output(folder, settings, listing, confirm_lock)
-        with list_images(listing, head_start=not update.needs_whole_listing) as plan:
+        # A list that gives one photo two prompts must be refused before any caption is paid for.
+        waits_for_listing = update.needs_whole_listing or any(map(_prompt_columns, update.recipe.choices))
+        with list_images(listing, head_start=not waits_for_listing) as plan:
             work = _plan_work(update, plan, executor)
             _adapt_output(update, work.target.table, confirm_lock)
 
@@ -95,7 +102,9 @@ def _open_output(
     if update.old_rows is OldRows.NONE:
         update.save_recipe()  # At once, so that a rerun knows its model even after a kill while listing.
     if update.old_rows is OldRows.KEPT and settings.moved_from:
-        old, new = move_rows(update.table, settings.moved_from, listing.sources, confirm_lock)
+        old, new = move_rows(
+            update.table, settings.moved_from, listing.sources, update.run_id, update.recipe.stale_before, confirm_lock
+        )
         move_sidecar_roots(folder, old, new)
     return update
 
@@ -105,10 +114,36 @@ def _plan_work(update: OutputUpdate, plan: Plan, executor: Executor) -> CaptionW
     work = update.load_work(plan)
     if update.changes_recipe:
         check_precision(update.settings.precision, executor.device)
-    plan.compare(work.target)
+    compare_with_output(plan, work, update.recipe)
     if not update.settings.moved_from:
         check_for_move(plan, update.settings.prune)
     return work
+
+
+def compare_with_output(plan: Plan, work: CaptionWork, recipe: Recipe) -> None:
+    """Tell the plan all that goes into a row, so that it finds the stale ones."""
+    inputs = RowInputs(
+        list_columns=list(plan.listing.extras),
+        prompt_columns=_prompt_columns(recipe),
+        fallback_prompt_columns=_prompt_columns(recipe.fallback),
+        fallback_id=recipe.fallback.model_id if recipe.fallback else None,
+        given_topics=_given_topics(work.first.model),
+        follows_content=True,
+    )
+    plan.compare(replace(work.target, inputs=inputs))
+
+
+def _prompt_columns(choice: ModelChoice | None) -> list[str]:
+    return prompt_columns(choice.prompted.prompt or "") if choice and choice.prompted else []
+
+
+def _given_topics(captioner: PredictorSpec) -> Callable[[str], str] | None:
+    """Only those that reach a decoder count: the first few that are in its vocabulary."""
+    if not isinstance(captioner, TrainedCaptioner) or captioner.given_topics is None:
+        return None
+    given, vocabulary = captioner.given_topics, set(captioner.models[0].description.vocabulary)
+    most = max(model.description.settings.topics for model in captioner.models)
+    return lambda uri: " ".join([word for word in given.of(uri) if word in vocabulary][:most])
 
 
 def _adapt_output(update: OutputUpdate, table: PartTable, confirm_lock: Callable[[], None]) -> None:

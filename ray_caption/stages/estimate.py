@@ -16,7 +16,7 @@ from ray_caption.batch.indexes import index_without_saving
 from ray_caption.batch.job import list_images
 from ray_caption.batch.plan import DONE, NEW, Plan
 from ray_caption.batch.predictor import INPUT_TOKENS, OUTPUT_TOKENS
-from ray_caption.captioners.output_update import CaptionWork, OutputUpdate, decide_update
+from ray_caption.captioners.output_update import CaptionWork, OldRows, OutputUpdate, decide_update
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import CaptionSettings
 from ray_caption.distributed.cluster.scope import ray_scope
@@ -25,7 +25,7 @@ from ray_caption.distributed.executors import Executor, RayExecutor
 from ray_caption.errors import InputError
 from ray_caption.notebook import ShownAsTable
 from ray_caption.progress import log
-from ray_caption.stages.caption import caption_listing
+from ray_caption.stages.caption import caption_listing, compare_with_output
 from ray_caption.storage import files
 from ray_caption.storage.tables import conform, parquet_bytes
 
@@ -58,7 +58,10 @@ class Estimate(ShownAsTable):
     cost: float | None = None
     """In the currency of the prices. None if none is given."""
     sample: list[dict[str, Any]] = field(default_factory=list)
-    """The `uri`, `caption`, `confidence` and `error` of each image that the first model tried."""
+    """The `uri`, `caption`, `confidence` and `error` of each image that the first model tried.
+
+    One that the fallback tried too has `fallback_caption` and `fallback_error` as well.
+    """
 
 
 @lists_settings(CaptionSettings)
@@ -91,10 +94,11 @@ def run_estimate(settings: CaptionSettings, executor: Executor) -> Estimate:
         settings, functools.partial(index_without_saving, folder, settings.max_bytes, executor.map)
     )
     update = decide_update(folder, settings, listing)
+    listing.versions_members = update.old_rows is OldRows.KEPT  # Otherwise only the sample's containers are read.
     with ray_scope(), list_images(listing) as plan:
         executor.check_paths([source.path for source in listing.sources], [])
         work = update.load_work(plan)
-        plan.compare(work.target)
+        compare_with_output(plan, work, update.recipe)
         found = Estimate(plan.listed, plan.count_pending(), update.recipe.min_confidence)
         for path, error in listing.unreadable[:10]:
             log.warning("could not read %s, so the run would end as incomplete: %s", path, error)
@@ -126,7 +130,12 @@ def _try_models(found: Estimate, work: CaptionWork, plan: Plan, update: OutputUp
         captioned_share = 1 - found.failed_share
         found.fallback_share = min(len(doubtful) / found.tried, update.recipe.max_fallback_share * captioned_share)
         plan.backlogs[0].row_status[doubtful[:_PROMPTED_SAMPLE]] = NEW
-        _add_costs(found, run_trial(work.fallback, plan, executor), round(found.fallback_share * found.planned))
+        trial = run_trial(work.fallback, plan, executor)
+        _add_costs(found, trial, round(found.fallback_share * found.planned))
+        redone = {row["uri"]: row for row in trial.rows.select(["uri", "caption", "error"]).to_pylist()}
+        for row in found.sample:
+            if second := redone.get(row["uri"]):
+                row.update(fallback_caption=second["caption"], fallback_error=second["error"])
 
 
 def _describe_sample(found: Estimate, rows: pa.Table, schema: pa.Schema) -> np.ndarray:

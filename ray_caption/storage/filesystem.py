@@ -17,6 +17,8 @@ class FileInfo(NamedTuple):
     size: int
     version: str
     """The ETag, or size and modification time: it differs once the content has changed."""
+    stamp: int | None = None
+    """Of a local file. It differs once the file was replaced or changed in any way, even with its time set back."""
 
 
 class FileTooLargeError(OSError):

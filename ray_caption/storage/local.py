@@ -11,10 +11,13 @@ from typing import BinaryIO
 from ray_caption.storage.filesystem import FileInfo, FileTooLargeError, OnUnreadable
 
 UNFINISHED_SUFFIX = ".ray-caption-tmp"
+_STAMP_BITS = 2**63 - 1
 
 
 def _info(path: str, status: os.stat_result) -> FileInfo:
-    return FileInfo(path, status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
+    # The device is no part of the stamp, as its number can change with each mount.
+    stamp = (status.st_ino * 1_000_000_007 + status.st_ctime_ns) & _STAMP_BITS
+    return FileInfo(path, status.st_size, f"{status.st_size}-{status.st_mtime_ns}", stamp)
 
 
 def stat(path: str) -> FileInfo | None:

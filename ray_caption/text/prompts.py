@@ -16,8 +16,12 @@ _LEAD_IN = re.compile(
 _ABBREVIATION = re.compile(r"\b([A-Z]|St|Mt|Mrs?|Ms|Dr|No|vs)$")
 
 
+def prompt_columns(prompt: str) -> list[str]:
+    return list(filter(None, _FIELD.findall(prompt)))
+
+
 def check_prompt(prompt: str, columns: Sequence[str]) -> None:
-    for name in filter(None, _FIELD.findall(prompt)):
+    for name in prompt_columns(prompt):
         if name not in columns:
             has = f"It has {', '.join(columns)}." if columns else "Only a list has columns."
             raise InputError(

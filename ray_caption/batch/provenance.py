@@ -1,0 +1,90 @@
+"""What went into each row, as far as its columns do not tell: which local file, with what content, and which topics.
+
+Each part has a file of notes in `_provenance/`. A row without a note, as from an earlier release, counts as unchanged.
+The notes are written before their part. So a note with a later `run_id` than its row shows a kill between the two.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ray_caption.errors import DamagedFileError
+from ray_caption.sources.containers.index import content_version
+from ray_caption.sources.listing import STAMP
+from ray_caption.sources.uris import parse_uri
+from ray_caption.storage import files
+from ray_caption.storage.tables import conform, read_parquet, write_parquet
+from ray_caption.storage.threads import map_ahead
+
+CHECKSUM, GIVEN_TOPICS = "_checksum", "_given_topics"
+NOTED = pa.schema([(STAMP, pa.int64()), (CHECKSUM, pa.string()), (GIVEN_TOPICS, pa.string())])
+_NOTES = pa.schema([("uri", pa.string()), ("run_id", pa.string()), *NOTED])
+_READS_AT_ONCE = 8
+
+
+def notes_folder(table_folder: str) -> str:
+    return files.join(table_folder, "_provenance")
+
+
+def notes_path(part: str) -> str:
+    return files.join(notes_folder(files.parent(part)), files.name(part).removeprefix("part-"))
+
+
+def _stored_notes(part: str) -> pa.Table:
+    with suppress(FileNotFoundError, DamagedFileError):  # The next run takes new notes.
+        return conform(read_parquet(notes_path(part)), _NOTES)
+    return _NOTES.empty_table()
+
+
+def read_notes(part: str, uris: pa.ChunkedArray) -> pa.Table:
+    """A note for each `uri`, all null where there is none."""
+    notes = _stored_notes(part)
+    if notes["uri"].equals(uris):
+        return notes
+    return notes.take(pc.index_in(uris, value_set=notes["uri"].combine_chunks()))
+
+
+def save_notes(part: str, rows: pa.Table) -> None:
+    """Add or replace the notes on some rows of a part. An object store's photos need none, as ETags follow content."""
+    notes = conform(rows, _NOTES)
+    if any(notes[name].null_count < len(notes) for name in NOTED.names):
+        write_parquet(notes_path(part), pa.concat_tables([without_uris(_stored_notes(part), notes["uri"]), notes]))
+
+
+def forget_notes(part: str, uris: pa.Array) -> None:
+    stored = _stored_notes(part)
+    kept = without_uris(stored, uris)
+    if len(kept):
+        write_parquet(notes_path(part), kept)
+    elif len(stored):
+        files.delete(notes_path(part))
+
+
+def without_uris(rows: pa.Table, uris: pa.Array) -> pa.Table:
+    return rows.filter(pc.invert(pc.is_in(rows["uri"], value_set=uris)))
+
+
+def checksums(uris: Sequence[str], stamps: Sequence[int | None]) -> Iterator[str | None]:
+    """Of local files. None for one without a stamp, one that has changed since its stamp, or one that is unreadable."""
+
+    def checksum(file: tuple[str, int | None]) -> str | None:
+        uri, stamp = file
+        if stamp is not None:
+            with suppress(OSError):
+                data, info = files.read(parse_uri(uri).path)
+                return content_version(data) if info.stamp == stamp else None
+        return None
+
+    return map_ahead(checksum, zip(uris, stamps, strict=True), _READS_AT_ONCE)
+
+
+def load_with_checksums(load: Callable[[pa.Table], Iterator[pa.Table]], items: pa.Table) -> Iterator[pa.Table]:
+    """`load`, with the checksum of each local photo that was decoded. The system's cache still has its bytes."""
+    for block in load(items):
+        found: Sequence[str | None] = [None] * len(block)
+        if STAMP in block.column_names and block[STAMP].null_count < len(block):
+            stamps = pc.if_else(block["error"].is_null(), block[STAMP], None)
+            found = list(checksums(block["uri"].to_pylist(), stamps.to_pylist()))
+        yield block.append_column(CHECKSUM, pa.array(found, pa.string()))
