@@ -42,6 +42,8 @@ class Listing:
     index_containers: Indexer
     output: str | None = None
     """A folder to pass over, as the output may lie inside the input."""
+    is_exported: Callable[[str, str], bool] = lambda path, root: False
+    """Whether a file is from a training set of ours. It is shown every file of a folder, in the order of the walk."""
     exclude: Sequence[str] = ()
     """Globs for a name, or for the end of a path. All that lies under a matching folder is excluded too."""
     split: str | None = None
@@ -127,10 +129,11 @@ class Listing:
         walk = files.walk if self.limit else files.walk_quickly
         for info in walk(source.path, on_unreadable, source.depth):
             is_output = self.output not in (None, source.path) and info.path.startswith(f"{self.output}/")
+            is_exported = self.is_exported(info.path, source.path) and info.path not in absent
             if is_output or not source.matches(info.path):
                 continue
             absent.discard(info.path)
-            reason = self._why_skipped(info.path, source)
+            reason = "in an exported training set" if is_exported else self._why_skipped(info.path, source)
             if reason:
                 self.skipped.add(reason, info.path)
             else:

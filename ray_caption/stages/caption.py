@@ -7,6 +7,7 @@ from typing import Any
 
 from ray_caption.artifacts.batch_run import BatchRun
 from ray_caption.artifacts.caption_output import add_columns_to_parts, warn_of_foreign_files
+from ray_caption.artifacts.exported_files import ExportedFiles
 from ray_caption.artifacts.recipe import ModelChoice, Recipe, warn_of_upper_bound
 from ray_caption.batch.devices import check_precision
 from ray_caption.batch.fallback import FallbackPass
@@ -61,6 +62,7 @@ def caption_listing(settings: CaptionSettings, indexer: Indexer) -> Listing:
         [source for name in settings.input for source in find_sources(name)],
         indexer,
         output=settings.output and files.resolve(settings.output),
+        is_exported=ExportedFiles(),
         exclude=settings.exclude,
         split=settings.split,
         limit=settings.limit,
