@@ -316,7 +316,7 @@ class CaptionSettings(EstimateSettings, UrlSettings, CaptionerSettings, BatchSet
     sample_seed: Annotated[int, Field(ge=0)] = 0
     """Seeds that draw."""
     check_changes: bool | None = None
-    """Look up each entry of a list to see whether it changed. Default: for the first 100,000 entries, but no URL."""
+    """Look up a list's entries, and read replaced files, to see whether they changed. Default: all but URLs."""
     exclude: Locations = []
     """Globs of files or folders to skip, such as `*_mask.png` or `drafts`."""
     moved_from: Location | None = None
