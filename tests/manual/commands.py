@@ -51,12 +51,16 @@ OTHER_FLAGS = {
     ],
     "urls": [
         ("caption urls.csv -o out --allow-private-urls --json", 0, '"succeeded": 3'),
-        ("export out --format webdataset --dest shards --allow-private-urls --verbose", 0, "Exported 3 rows"),
+        (
+            "export out --format webdataset --dest shards --min-confidence 0 --allow-private-urls --verbose",
+            0,
+            "Exported 3 rows",
+        ),
     ],
     "export": [
         ("export captions --since 1", 0, "Exported 0 rows"),
         ("export captions --search zebra", 0, "Exported 0 rows"),
-        ("export captions --format xmp --short-names -o sidecars", 0, "Exported 63 rows"),
+        ("export captions --format xmp --short-names --min-confidence 0 -o sidecars", 0, "Exported 63 rows"),
         ("cp sidecars/1.xmp mine.csv", None, None),
         ("export captions -o mine.csv", 2, "--overwrite"),
         ("export captions -o mine.csv --overwrite", 0, "Exported 63 rows"),
