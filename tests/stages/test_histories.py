@@ -304,7 +304,6 @@ class Catalogue(RuleBasedStateMachine):
         ray_caption.export(self.out, "csv", self.home / "joined.csv", join=self.table)
         joined, own = (read_csv(path) for path in (self.home / "joined.csv", self.table))
         assert [{name: row[name] for name in own[0]} for row in joined] == own
-        return [row["caption"] for row in joined]
 
     @invariant()
     def nothing_of_the_users_has_changed(self):
@@ -328,7 +327,8 @@ class Catalogue(RuleBasedStateMachine):
             pd.testing.assert_frame_equal(*(rows[list(FILLED_IN)].sort_index() for rows in (found, fresh)))
             photos = list(map(self.photo, range(6)))
             wanted = [fresh.caption[str(photo)] for photo in photos]
-            assert self.join() == wanted
+            self.join()
+            assert [row["caption"] for row in read_csv(self.home / "joined.csv")] == wanted
             for format in ("sidecar", "webdataset"):
                 self.export(format)
             for photo, caption in zip(photos, wanted, strict=True):
