@@ -15,7 +15,7 @@ MIN_SHARE = 0.005
 """A name with a smaller share of the softmax has a probability of 0."""
 _VOTERS, _CANDIDATES = 96, 32
 """Only the best rows vote, and only the names with most votes are scored. The rest have next to no probability."""
-_TINY = 1e-6
+_TINY, _MOST = 1e-6, 0.9
 
 
 class Naming(NamedTuple):
@@ -141,8 +141,7 @@ class Namer(nn.Module):
         if not self._only_own:
             return best, torch.ones_like(is_non_photo)
         # Ours have competed. Where "poodle" has won, the user's "dog" is still right.
-        winner = self.lineage[found.names.gather(1, best)]
-        covers_winner = (found.names[:, :, None] == winner).any(dim=2) & is_own
+        covers_winner = self._covers(found).take_along_dim(best[:, None], dim=2)[:, :, 0] & is_own
         return (merit * covers_winner).argmax(dim=1, keepdim=True), covers_winner.any(dim=1)
 
     def _probabilities(self, found: Candidates) -> Tensor:
@@ -150,8 +149,13 @@ class Namer(nn.Module):
             found.shares >= MIN_SHARE
         )
         # A general name is at least as likely as any of its kinds.
-        is_kind_of = (self.lineage[found.names][:, None] == found.names[:, :, None, None]).any(dim=3)
-        return (probabilities[:, None] * is_kind_of).amax(dim=2)
+        return (probabilities[:, None] * self._covers(found)).amax(dim=2)
+
+    def _covers(self, found: Candidates) -> Tensor:
+        """(B, C, C): whether one candidate is another, or a general name for it."""
+        is_above = (self.lineage[found.names][:, None] == found.names[:, :, None, None]).any(dim=3)
+        # "Bird" covers "crane" only when it got the crane's votes, and "machine" did not.
+        return is_above & (found.shares[:, :, None] >= _MOST * found.shares[:, None])
 
 
 def calibrated_logits(signals: Tensor, hidden: Tensor, output: Tensor) -> Tensor:
