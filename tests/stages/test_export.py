@@ -56,6 +56,7 @@ def test_csv_text_never_becomes_a_formula(caption, tmp_path, caplog):
 def test_since_gives_only_what_later_runs_wrote(caption, out, tmp_path):
     (first,) = set(pd.read_parquet(out).run_id)
     changed = write_photos(tmp_path / "photos", [2, 9])
+    (tmp_path / "photos/2.jpg").write_bytes(scene_bytes(8))
     caption(tmp_path / "photos", out)
     for since in (first, 1):
         export(out, "parquet", tmp_path / "new.parquet", since=since)
