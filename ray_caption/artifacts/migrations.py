@@ -138,3 +138,9 @@ def _note_that_a_sets_files_are_unlisted(record: Content) -> None:
 @_migrates(BATCH_RUN)
 def _count_updated_and_unchecked_rows(run: Content) -> None:
     run.update(updated=0, unchecked=0)
+
+
+@_migrates(RECIPE)
+def _note_the_earlier_spelling_of_urls(recipe: Content) -> None:
+    """The rows cannot be migrated on load, as only their list tells each one's new `uri`."""
+    recipe["has_earlier_uris"] = True

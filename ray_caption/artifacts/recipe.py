@@ -69,6 +69,8 @@ class Recipe(ModelChoice, Document):
     """The model that redoes the rows below `min_confidence`."""
     max_fallback_share: float = 1
     embeddings: bool = False
+    has_earlier_uris: bool = False
+    """Whether rows may have URLs as an earlier release spelled them. `url_migration` brings those up to date."""
 
     @property
     def choices(self) -> list[ModelChoice]:

@@ -18,6 +18,7 @@ SIGNED_URL = "_url"
 """A column of planned items: the URL as listed, where it differs from the `uri`. It is never stored."""
 
 _PARTS = re.compile(r"(https?)://(?:[^/?#]*@)?([^/?#]*)([^?#]*)\??([^#]*)", re.IGNORECASE)
+_HOST_AND_PATH = re.compile(r"//[^/]+[.:][^/]+/|//[^/].*\?.*=")
 _HASH = re.compile(r"hidden-[0-9a-f]{16}")
 
 # The signatures of S3, CloudFront, Google, Alibaba and Tencent. The first pattern tells that the second applies.
@@ -75,6 +76,12 @@ def url_uri(url: str, hash_tokens: bool = False) -> str:
     fields = _stored_fields(query.split("&"), path, hash_tokens) if query else []
     query = "&".join(field for field in fields if field is not None)
     return f"{scheme.lower()}://{host}{path}{'?' if query else ''}{query}"
+
+
+def with_scheme(entry: str) -> str:
+    """Web pages write `//host/a.jpg` for a URL. Taken for a path, it would be stored with its signature."""
+    is_link = entry.startswith("//") and _HOST_AND_PATH.match(entry) and not os.path.exists(entry)
+    return f"https:{entry}" if is_link else entry
 
 
 def host_of(uri: str) -> str:
