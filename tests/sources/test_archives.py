@@ -1,7 +1,9 @@
 """Archives as macOS, Windows and download tools write them."""
 
 import gzip
+import random
 import struct
+import tracemalloc
 import zipfile
 import zlib
 
@@ -50,6 +52,15 @@ def test_deflate64_is_read(tmp_path):
     photos = {"0.jpg": scene_bytes(0), "1.bmp": b"".join(map(scene_bytes, range(50))) * 2 + bytes(100_000)}
     (tmp_path / "a.zip").write_bytes(zip_bytes({name.encode(): data for name, data in photos.items()}, DEFLATE64))
     assert contents(tmp_path / "a.zip") == photos
+
+
+def test_deflate64_keeps_no_member_in_memory(tmp_path):
+    (tmp_path / "a.zip").write_bytes(zip_bytes({b"0.jpg": random.Random(0).randbytes(10**6)}, DEFLATE64))
+    tracemalloc.start()
+    sizes = list(map(len, read_zip_members(str(tmp_path / "a.zip"), ["0.jpg"] * 5, 10**7)))
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert sizes == [10**6] * 5 and held < 2 * 10**6
 
 
 def test_a_zips_directory_is_parsed_once_for_many_tasks_and_again_when_it_changes(tmp_path, monkeypatch):

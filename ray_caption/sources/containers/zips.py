@@ -145,9 +145,11 @@ def _unpacked(packed: bytes, member: ZipMember) -> bytes:
         return zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, member.size + 1)
     import inflate64
 
-    inflater, data = inflate64.Inflater(), bytearray()
-    for start in range(0, len(packed), 1024):  # It takes no limit, and a kilobyte can unpack to 30 MB.
-        data += inflater.inflate(packed[start : start + 1024])
+    # The library takes no limit, and a kilobyte can unpack to 30 MB. It never frees its input, so that is one buffer.
+    inflater, data, piece = inflate64.Inflater(), bytearray(), bytearray(1024)
+    for start in range(0, len(packed), len(piece)):
+        piece[:] = packed[start : start + len(piece)].ljust(len(piece), b"\0")
+        data += inflater.inflate(piece)
         if len(data) > member.size or inflater.eof:
             break
     return bytes(data)
