@@ -120,6 +120,7 @@ def caption(
     limit: Annotated[int | None, Option(metavar="N", help="Only the first N images, to try it out.")] = None,
     sample: Annotated[int | None, Option(metavar="N", help="Only N images, drawn uniformly with a fixed seed.")] = None,
     split: Split = None,
+    image_column: ImageColumn = None,
     exclude: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Skip matching files and folders. Can be repeated.")
     ] = None,
@@ -151,6 +152,7 @@ def caption(
         "limit": limit,
         "sample_size": sample,
         "split": split,
+        "image_column": image_column,
         "workers": workers,
         "exclude": exclude or None,
         "moved_from": moved_from,

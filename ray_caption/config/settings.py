@@ -307,6 +307,8 @@ class CaptionSettings(EstimateSettings, UrlSettings, CaptionerSettings, BatchSet
     """Captions with a lower `confidence` are counted and shown as doubtful. An output keeps the last one given."""
     embeddings: bool = False
     """Store each image's unit vector in the column `embedding`. An output keeps this."""
+    image_column: str | None = None
+    """In a list, the column that names the photos. Default: the one with a usual name, else the one that has them."""
     split: Split | None = None
     """Of a list with a `split` column, such as a corpus, only this split."""
     limit: PositiveInt | None = None

@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from ray_caption.errors import InputError
 from ray_caption.sources import lists
+from ray_caption.sources.finding import Source
 from ray_caption.sources.urls import MAY_HOLD_A_SECRET, without_secrets
 from ray_caption.storage.tables import CAPTIONS
 
@@ -14,9 +15,9 @@ from ray_caption.storage.tables import CAPTIONS
 class ExtraColumns:
     """Those of all the lists. A name that the output needs itself, such as `caption`, gets `input_` before it."""
 
-    def __init__(self, paths: Sequence[str]) -> None:
+    def __init__(self, sources: Sequence[Source]) -> None:
         merged: dict[str, pa.Field] = {}
-        for column in (column for path in paths for column in lists.extra_columns(path)):
+        for column in (column for each in sources for column in lists.extra_columns(each.path, each.image_column)):
             if pa.types.is_dictionary(column.type):  # A category's small codes would overflow in a larger part.
                 column = column.with_type(column.type.value_type)
             if merged.setdefault(column.name, column.with_nullable(True)).type != column.type:

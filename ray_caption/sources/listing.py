@@ -64,7 +64,7 @@ class Listing:
     unreadable: list[tuple[str, Exception]] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
-        self._extra_columns = ExtraColumns([source.path for source in self.sources if source.kind == "list"])
+        self._extra_columns = ExtraColumns([source for source in self.sources if source.kind == "list"])
         self.extras = self._extra_columns.schema
         self.schema = pa.schema([*PLANNED, (STAMP, pa.int64()), *self.extras])
         if self.split and ("split" not in self.extras.names or any(s.kind != "list" for s in self.sources)):
@@ -161,6 +161,7 @@ class Listing:
     def _members(self, container: FileInfo, index: Index) -> Iterator[pa.Table]:
         items = index.distinct_items()
         self.skipped.add("with a name that comes again", container.path, len(index.items) - len(items))
+        self.skipped.update(index.skipped)
         if index.problem:
             self.unreadable.append((container.path, index.problem))
             yield _file_items([container])  # It gets an error row of its own.
@@ -173,7 +174,7 @@ class Listing:
         yield items
 
     def _list_entries(self, source: Source) -> Iterator[pa.Table]:
-        for batch in lists.read_list(source.path, self.skipped):
+        for batch in lists.read_list(source.path, self.skipped, source.image_column):
             if self.split:
                 names = pc.utf8_lower(pc.utf8_trim_whitespace(batch["split"].cast(pa.string())))
                 same = [name for name, split in SPLIT_NAMES.items() if split == self.split]

@@ -59,7 +59,7 @@ def caption_listing(settings: CaptionSettings, indexer: Indexer) -> Listing:
     if settings.prune and (settings.limit or settings.split or settings.sample_size):
         raise InputError("`prune` needs the whole input, so it cannot go with `limit`, `split` or a sample.")
     return Listing(
-        [source for name in settings.input for source in find_sources(name)],
+        [source for name in settings.input for source in find_sources(name, settings.image_column)],
         indexer,
         output=settings.output and files.resolve(settings.output),
         is_exported=ExportedFiles(),

@@ -55,7 +55,11 @@ def _photos_of_training(job: Job) -> list[str]:
 
 def _first_images(job: Job, inputs: Sequence[str]) -> list[str]:
     listing = Listing(
-        [source for name in inputs for source in find_sources(name)],
+        [
+            source
+            for name in inputs
+            for source in find_sources(name, job.caption.image_column if job.caption.input else None)
+        ],
         lambda containers: (index_container(each.path, job.caption.max_bytes) for each in containers),
         exclude=job.caption.exclude,
         limit=_IMAGES,

@@ -50,7 +50,7 @@ OTHER_FLAGS = {
         ("caption moved -o out --prune --json", 0, '"pruned": 1'),
     ],
     "urls": [
-        ("caption urls.csv -o out --allow-private-urls --json", 0, '"succeeded": 3'),
+        ("caption urls.csv -o out --image-column url --allow-private-urls --json", 0, '"succeeded": 3'),
         (
             "export out --format webdataset --dest shards --min-confidence 0 --allow-private-urls --verbose",
             0,
