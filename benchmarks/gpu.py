@@ -110,7 +110,8 @@ def training_batch(model: StoredModel, images: int, device: torch.device) -> tup
     lengths = 5 + random.negative_binomial(9, 0.53, (images, 5))  # Like COCO's
     captions = [[random.integers(4, 999, length).tolist() for length in own] for own in lengths]
     grids = torch.tensor(random.random((images, 49, model.description.channels), np.float32), device=device)
-    return grids, Topics(torch.tensor(random.integers(4, 999, (images, 5)))), captions
+    words, networks = torch.tensor(random.integers(4, 999, (images, 5))), CaptioningModel.from_stored(model)
+    return grids, networks.topics(words, networks.copier and networks.copier.subjects(grids.cpu())), captions
 
 
 def check_training(model: StoredModel, bench: Bench) -> Iterator[Agreement]:

@@ -24,7 +24,9 @@ from ray_caption.distributed.cluster.runtime import keep_freed_memory
 from ray_caption.models.captioning_model import CaptioningModel
 from ray_caption.models.devices import autocast, half_type, type_name
 from ray_caption.storage import files
+from ray_caption.text.tokens import tokenize
 from ray_caption.training.loop.batches import encode_caption, make_batch, summed_loss
+from ray_caption.training.loop.objectives import stored_inputs
 from ray_caption.training.loop.step import TrainStep
 from ray_caption.training.runs.task_builder import make_task
 from tests.support import textbook
@@ -38,10 +40,14 @@ def step_rate(workdir: str, loop: str, precision: str, steps: int) -> float:
     """Captions a second, on all cores, with the grids in memory."""
     keep_freed_memory()
     task, _ = make_task(WorkDir.open(workdir), ModelSettings(**MODEL), SETTINGS)
-    model, dtype, batches = CaptioningModel(task.description), getattr(torch, precision), []
+    model, dtype, batches = CaptioningModel(task.description, task.name_list), getattr(torch, precision), []
     for images in np.random.default_rng(0).choice(task.training, (steps, SETTINGS.batch_size), replace=False):
-        texts = [[encode_caption(t, model.vocabulary, SETTINGS.max_words) for t in task.captions[i]] for i in images]
-        batches.append((torch.tensor(task.store.select(images).read()).float()(task, images, model), texts))
+        texts = [
+            [encode_caption(tokenize(t), model.vocabulary, SETTINGS.max_words) for t in task.captions[i]]
+            for i in images
+        ]
+        topics = model.topics(*stored_inputs(task, images, model))
+        batches.append((torch.tensor(task.store.select(images).read()).float(), topics, texts))
 
     decoder, smoothing = model.decoder.eval(), SETTINGS.label_smoothing
     ours, theirs = (

@@ -1,9 +1,9 @@
-# How the starter model, `siglip-fast`, is made, from all or part of COCO in Karpathy's layout.
-#   ray-caption run jobs/starter.yaml --set prepare.datasets=FOLDER/dataset_coco.json
-workdir: work/coco-siglip-fast
+# How the starter model, `siglip-fast`, is made. Its card says what is in the two datasets.
+#   ray-caption run jobs/starter.yaml --set 'prepare.datasets=[COCO/dataset_coco.json, VARIED/dataset_varied.json]'
+workdir: work/starter
 
 prepare:
-  datasets: coco/dataset_coco.json
+  datasets: [coco/dataset_coco.json, varied/dataset_varied.json]
   min_count: 10  # Fewer words make the model smaller, and each step of the search cheaper.
 
 extract:
@@ -13,17 +13,19 @@ extract:
   precision: int8  # For CPUs. On GPUs, add --set extract.precision=auto.
 
 topics:
+  source: names
   folds: 3
-  epochs: 2
+  epochs: 1
 
 model:
   visual_attention_size: 96
   topics: 5
-  dropout: 0.2
+  dropout: 0.25
 
 train:
-  balance: 0.25
-  epochs: 3
-  batch_size: 32
+  balance: 0.3
+  drop_framing: true
+  epochs: 5
+  batch_size: 48
   learning_rate: 3e-3
   gate_warm_up: 0.1

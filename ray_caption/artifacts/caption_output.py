@@ -18,6 +18,8 @@ from ray_caption.storage import files
 from ray_caption.storage.tables import CAPTIONS, PartTable, read_parquet
 
 CONFIDENCE = pa.field("confidence", pa.float32())
+KEYWORDS = pa.field("keywords", pa.list_(pa.string()))
+KEYWORD_SCORES = pa.field("keyword_scores", pa.list_(pa.float32()))
 EMBEDDING = pa.field("embedding", pa.list_(pa.float32()))
 _MAX_SMALL_PARTS = 8
 _DECLARED_AS = b"ray_caption.column"

@@ -144,3 +144,18 @@ def _count_updated_and_unchecked_rows(run: Content) -> None:
 def _note_the_earlier_spelling_of_urls(recipe: Content) -> None:
     """The rows cannot be migrated on load, as only their list tells each one's new `uri`."""
     recipe["has_earlier_uris"] = True
+
+
+@_migrates(MODEL)
+def _copy_no_names(model: Content) -> None:
+    model.setdefault("copying", None)
+
+
+@_migrates(RECIPE)
+def _have_no_own_names(recipe: Content) -> None:
+    recipe.setdefault("own_names", None)
+
+
+_setting_added("decoding.name_bonus", was=1.0)  # Any value would do, as no model copied names.
+_setting_added("train.self_critical_temperature", was=1.0)
+_setting_added("train.drop_framing", was=False)

@@ -13,6 +13,10 @@ _DATASET_TERMS = {
         "from Flickr, each under its own licence, and many of those are non-commercial. Other data in COCO's format "
         "has its own terms."
     ),
+    "varied": (
+        "Its captions are model-labelled. Its photos are from ImageNet (Deng et al., CVPR 2009), which is offered for "
+        "non-commercial research, the Grocery Store Dataset (MIT) and Alexey Grigorev's clothing dataset (CC0)."
+    ),
     "flickr8k": (
         "Flickr8k (Hodosh, Young and Hockenmaier, JAIR 2013) was captioned by crowd workers. "
         "Its makers offer it for non-commercial research and education."
@@ -49,6 +53,8 @@ def _paragraphs(model: StoredModel, validation_images: int) -> Iterator[str]:
         f"{counted(len(described.topic_words), 'topic word')}, on the {state} backbone "
         f"{_code(described.backbone.name)}. `model.json` has all of its settings."
     )
+    if model.name_list:
+        yield f"It also copies any of {counted(len(model.name_list.names), 'name')} into its captions."
     yield "## Data"
     yield "\n".join(_data(described))
     yield "## Scores"

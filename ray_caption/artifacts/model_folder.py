@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from ray_caption.artifacts import migrations
 from ray_caption.artifacts.backbone_files import BackboneFiles, BackboneSpec, fetch_pinned_backbone
+from ray_caption.artifacts.name_list import NameList, bundled_names
 from ray_caption.artifacts.stored_settings import StoredDecoder
 from ray_caption.config.settings import TopicSource
 from ray_caption.errors import InputError
@@ -21,7 +22,8 @@ from ray_caption.storage.documents import Document, fingerprint
 STARTER_MODEL = "siglip-fast"
 DESCRIPTION_FILE, WEIGHTS_FILE = "model.json", "weights.safetensors"
 CALIBRATION_FILE, CONFIDENCE_FILE, CARD_FILE = "calibration.safetensors", "confidence.safetensors", "README.md"
-MODEL_FILES = (DESCRIPTION_FILE, WEIGHTS_FILE, CALIBRATION_FILE, CONFIDENCE_FILE, CARD_FILE)
+NAMES_FILE = "names.safetensors"
+MODEL_FILES = (DESCRIPTION_FILE, WEIGHTS_FILE, NAMES_FILE, CALIBRATION_FILE, CONFIDENCE_FILE, CARD_FILE)
 TUNED = "backbone."
 """What the names of a fine-tuned backbone's weights start with."""
 _BUNDLED = Path(__file__).parents[1] / "bundled"
@@ -43,6 +45,13 @@ class ExtractorSpec(BaseModel):
     @property
     def upper_bound(self) -> bool:
         return self.source == "truth"
+
+
+class Copying(BaseModel):
+    """How a model copies names into its captions. Their list is a file of its own."""
+
+    common: list[str]
+    """The names that it has learned as ordinary words, and does not copy."""
 
 
 class Ancestor(BaseModel):
@@ -78,6 +87,7 @@ class ModelDescription(Document):
     """The models that wrote some or all of its training captions."""
     started_from: Ancestor | None = None
     topics_from: Ancestor | None = None
+    copying: Copying | None = None
 
     @property
     def cider(self) -> float | None:
@@ -107,13 +117,16 @@ class StoredModel:
     """The ranges that let the backbone run in int8."""
     confidence: bytes | None = None
     """The weights of its confidence estimate."""
+    name_list: NameList | None = None
+    """The names that it copies from."""
 
     @cached_property
     def id(self) -> str:
         """A hash of what the model has learned, whatever its folder, scores or description's layout."""
         described = self.description
         weights = hashlib.sha256(self.weights).hexdigest()
-        optional = filter(None, [described.names])  # A part that a model may lack counts only when it has it.
+        # A part that a model may lack counts only when it has it.
+        optional = filter(None, [described.names, self.name_list and self.name_list.id])
         return fingerprint(weights, described.backbone.sha256, described.topic_words, described.vocabulary, *optional)
 
     def part(self, prefix: str) -> bytes | None:
@@ -132,6 +145,7 @@ class StoredModel:
 
     def save(self, folder: str) -> None:
         extras = {CALIBRATION_FILE: self.calibration, CONFIDENCE_FILE: self.confidence}
+        extras[NAMES_FILE] = self.name_list.to_bytes() if self.name_list else None
         for name, data in extras.items():
             if not data:
                 files.delete(files.join(folder, name))  # It was fitted to other weights.
@@ -157,7 +171,17 @@ def load_model(name: str) -> StoredModel:
         )
     optional = [files.join(folder, file) for file in (CALIBRATION_FILE, CONFIDENCE_FILE)]
     calibration, confidence = (_read_whole(path) if files.stat(path) else None for path in optional)
-    return StoredModel(description, _read_whole(files.join(folder, WEIGHTS_FILE)), calibration, confidence)
+    name_list = None
+    if description.copying:  # The bundled models share one list.
+        name_list = bundled_names(description.backbone) if name in bundled_models() else _read_names(folder)
+    return StoredModel(description, _read_whole(files.join(folder, WEIGHTS_FILE)), calibration, confidence, name_list)
+
+
+def _read_names(folder: str) -> NameList:
+    path = files.join(folder, NAMES_FILE)
+    if files.stat(path) is None:
+        raise InputError(f"{path} is missing, and this model copies its names from there. Copy the model again.")
+    return NameList.from_bytes(files.read_bytes(path), path)
 
 
 def describe_model(folder: str) -> ModelDescription:

@@ -51,6 +51,18 @@ class ModelChoice(BaseModel):
         return f"{self.model_id} ({self.describe_names()})"
 
 
+class OwnNames(BaseModel):
+    """The user's own names, which an output's keywords and captions may have."""
+
+    file: str
+    only: bool
+    fingerprint: str
+    """Of the names in that file."""
+
+    def describe(self) -> str:
+        return f"{self.fingerprint}{' and no others' if self.only else ''}"
+
+
 class Recipe(ModelChoice, Document):
     """How an output's captions are made. A later run goes on in the same way, or is refused."""
 
@@ -71,6 +83,7 @@ class Recipe(ModelChoice, Document):
     embeddings: bool = False
     has_earlier_uris: bool = False
     """Whether rows may have URLs as an earlier release spelled them. `url_migration` brings those up to date."""
+    own_names: OwnNames | None = None
 
     @property
     def choices(self) -> list[ModelChoice]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from ray_caption.artifacts import migrations
 from ray_caption.artifacts.backbone_files import BackboneSpec
 from ray_caption.artifacts.model_folder import Ancestor, ExtractorSpec, ModelDescription, StoredModel
+from ray_caption.artifacts.name_list import NameList
 from ray_caption.config.job_plan import CORPUS_FILE
 from ray_caption.datasets.corpus import CorpusImage
 from ray_caption.errors import InputError
@@ -140,10 +141,20 @@ class WorkDir:
     def extractor_path(self, topics_id: str) -> str:
         return files.join(self.topics(topics_id).folder, "_extractor.safetensors")
 
+    def names_path(self, topics_id: str) -> str:
+        """Only a topic set with the source `names` has this file."""
+        return files.join(self.topics(topics_id).folder, "_names.safetensors")
+
+    def name_list(self, topics_id: str) -> NameList | None:
+        path = self.names_path(topics_id)
+        return NameList.from_bytes(files.read_bytes(path), path) if files.stat(path) else None
+
     def borrow_extractor(self, features_id: str, model: StoredModel, name: str) -> str:
         """Begin a topic set that a trained model's extractor will fill. Returns its id."""
         topics_id, described = fingerprint(features_id, model.id), model.description
         files.write_bytes(self.extractor_path(topics_id), model.part("extractor.") or b"")
+        if model.name_list:
+            files.write_bytes(self.names_path(topics_id), model.name_list.to_bytes())
         topic_set = TopicSet(
             features=features_id,
             extractor=described.extractor,

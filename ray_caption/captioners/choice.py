@@ -5,15 +5,17 @@ from dataclasses import dataclass, field
 
 from ray_caption.artifacts.caption_output import model_copy_folder
 from ray_caption.artifacts.model_folder import STARTER_MODEL, StoredModel, bundled_models, load_model
-from ray_caption.artifacts.recipe import ModelChoice
+from ray_caption.artifacts.recipe import ModelChoice, OwnNames
+from ray_caption.captioners.own_names import read_names
 from ray_caption.captioners.prompted import is_prompted, load_prompted
 from ray_caption.captioners.prompted.base import PromptedCaptioner
 from ray_caption.captioners.spec import CaptionerSpec
 from ray_caption.captioners.trained import TrainedCaptioner, check_calibrated, check_models
-from ray_caption.config.settings import CaptionSettings, DecodingSettings, PromptSettings
+from ray_caption.config.settings import CaptionSettings, DecodingSettings, NameSettings, PromptSettings
 from ray_caption.errors import InputError
 from ray_caption.progress import log
 from ray_caption.storage import files
+from ray_caption.storage.documents import fingerprint
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,14 @@ class Chosen:
         return ModelChoice(models=[model.id for model in self.trained], names=self.names)
 
     def captioner(
-        self, decoding: DecodingSettings, precision: str, topics: str | None, embeddings: bool = False
+        self,
+        decoding: DecodingSettings,
+        precision: str,
+        topics: str | None,
+        embeddings: bool = False,
+        own_names: OwnNames | None = None,
     ) -> CaptionerSpec:
-        return self.prompted or TrainedCaptioner.load(self.trained, decoding, precision, topics, embeddings)
+        return self.prompted or TrainedCaptioner.load(self.trained, decoding, precision, topics, embeddings, own_names)
 
 
 def choose_models(
@@ -65,11 +72,22 @@ def choose_models(
     return Chosen(names, prompted=load_prompted(names[0], settings, settings.precision, earlier, pin=bool(kept_in)))
 
 
+def choose_own_names(settings: NameSettings, stored: OwnNames | None = None) -> OwnNames | None:
+    """The names asked for, else those `stored`, as their file has them today."""
+    file = settings.names or (stored.file if stored else None)
+    if file is None:
+        if settings.only_names:
+            raise InputError("`only_names=True` needs a file of your own names in `names`.")
+        return None
+    only = settings.given().get("only_names", bool(stored and stored.only))
+    return OwnNames(file=files.resolve(file), only=only, fingerprint=fingerprint(sorted(read_names(file))))
+
+
 def check_settings_apply(settings: CaptionSettings, chosen: Sequence[Chosen]) -> None:
     """A setting that no model would read is a mistake."""
     unread: set[str] = set()
     if not any(each.trained for each in chosen):
-        unread |= {*DecodingSettings.model_fields, "topics"}
+        unread |= {*DecodingSettings.model_fields, *NameSettings.model_fields, "topics"}
     if not any(each.prompted for each in chosen):
         unread |= set(PromptSettings.model_fields)
     for key, value in settings.given().items():

@@ -12,7 +12,7 @@ from PIL import Image
 
 from ray_caption.artifacts.model_folder import STARTER_MODEL
 from ray_caption.batch.devices import DeviceConfig
-from ray_caption.captioners.choice import check_settings_apply, choose_models
+from ray_caption.captioners.choice import check_settings_apply, choose_models, choose_own_names
 from ray_caption.captioners.spec import Caption, caption_from_row
 from ray_caption.captioners.trained import check_decoding
 from ray_caption.config.parsing import parse
@@ -51,7 +51,8 @@ class LoadedModel:
         table = settings.topics and files.resolve(settings.topics)
         chosen = choose_models(self.names, settings, table)
         check_settings_apply(settings, [chosen])
-        self.spec, self._is_prompted = chosen.captioner(settings, precision, table), bool(chosen.prompted)
+        self.spec = chosen.captioner(settings, precision, table, own_names=choose_own_names(settings))
+        self._is_prompted = bool(chosen.prompted)
         device = device or devices[0 if self.spec.needs.uses_gpu else -1]
         precision = self.spec.precision_on(torch.device(device).type)
         self.predictor = self.spec.build(DeviceConfig(device, precision, torch.get_num_threads()))

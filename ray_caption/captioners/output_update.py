@@ -16,6 +16,7 @@ from ray_caption.artifacts.recipe import RECIPE_FILE, Recipe
 from ray_caption.batch.plan import Plan, Target
 from ray_caption.batch.predictor import ImageWork
 from ray_caption.captioners.recipe import Models, choose_recipe, save_recipe, stored_recipe
+from ray_caption.captioners.trained import names_of
 from ray_caption.config.settings import CaptionSettings
 from ray_caption.sources.listing import Listing
 from ray_caption.storage import files
@@ -67,8 +68,13 @@ class OutputUpdate:
         """Load the model and the fallback, and check that the input suits them."""
         recipe, settings, table = self.recipe, self.settings, self.table
         chosen, chosen_fallback = self.models
-        first = chosen.captioner(recipe.decoding, settings.precision, recipe.topics, recipe.embeddings)
-        fallback = chosen_fallback.captioner(recipe.decoding, "auto", None) if chosen_fallback else None
+        first = chosen.captioner(
+            recipe.decoding, settings.precision, recipe.topics, recipe.embeddings, recipe.own_names
+        )
+        fallback = None
+        if chosen_fallback:  # Its keywords replace the first model's, so it needs the user's names too.
+            own_names = recipe.own_names if any(map(names_of, chosen_fallback.trained)) else None
+            fallback = chosen_fallback.captioner(recipe.decoding, "auto", None, own_names=own_names)
         for captioner in filter(None, (first, fallback)):
             captioner.check_input(plan.listing.extras.names, plan.uris())
             table = with_model_columns(table, captioner.columns)

@@ -1,18 +1,26 @@
 """A user's own names, from the file of `caption --names`."""
 
 from ray_caption.artifacts.backbone_files import BackboneSpec
-from ray_caption.artifacts.name_list import NameList, bundled_names
+from ray_caption.artifacts.name_list import (
+    BUNDLED_NAMES,
+    SCORING_FILE,
+    TABLE_FILE,
+    NameList,
+    Scoring,
+    bundled_names,
+    parse_table,
+)
 from ray_caption.captioners.encoding.text_encoder import TextEncoder
 from ray_caption.errors import InputError
 from ray_caption.storage import files
-from ray_caption.storage.text_files import read_lines
+from ray_caption.storage.text_files import read_lines, read_text
 
 _QUOTED_CHARACTERS = 40
 
 
 def load_own_names(path: str, backbone: BackboneSpec, only: bool = False, base: NameList | None = None) -> NameList:
     """The names in a file, beside those of `base`, which is the bundled list unless a model brings its own."""
-    names = _read_names(path)
+    names = read_names(path)
     encoder = TextEncoder(backbone)
     base = base or bundled_names(backbone)
     if base is None:
@@ -30,7 +38,7 @@ def load_own_names(path: str, backbone: BackboneSpec, only: bool = False, base: 
     return base.with_own(list(names), encoder.encode(texts), only)
 
 
-def _read_names(path: str) -> dict[str, int]:
+def read_names(path: str) -> dict[str, int]:
     """Each name with its line's number. Of names that differ only in capitals or spaces, the first stays."""
     resolved = files.resolve(path)
     if files.stat(resolved) is None:
@@ -48,3 +56,12 @@ def _read_names(path: str) -> dict[str, int]:
     if not found:
         raise InputError(f"{path} has no names. Write one on each line, such as: monarch butterfly")
     return dict(found.values())
+
+
+def names_for(backbone: BackboneSpec) -> NameList:
+    """Our names for any backbone with a text encoder. For another than the bundled one, encoding them takes minutes."""
+    if bundled := bundled_names(backbone):
+        return bundled
+    encoder, table = TextEncoder(backbone), str(BUNDLED_NAMES / TABLE_FILE)
+    rows, scoring = parse_table(read_text(table), table), Scoring.load(str(BUNDLED_NAMES / SCORING_FILE))
+    return NameList.of(backbone.sha256, rows, encoder.encode([row.text for row in rows]), scoring)

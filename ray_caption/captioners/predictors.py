@@ -3,7 +3,7 @@
 import sys
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from ray_caption.artifacts.backbone_files import BackboneFiles
 from ray_caption.artifacts.model_folder import StoredModel
+from ray_caption.artifacts.name_list import NameList
 from ray_caption.batch.devices import GPU_BATCH, DeviceConfig
 from ray_caption.captioners.cuda import Replayed, one_ahead
 from ray_caption.captioners.encoding.grid_encoder import GridEncoder, grid_encoder
@@ -23,12 +24,14 @@ from ray_caption.errors import RayCaptionError
 from ray_caption.models.backbone import Features
 from ray_caption.models.captioning_model import CaptioningModel, Decoded, decode, topic_ids
 from ray_caption.models.confidence import Confidence
-from ray_caption.models.decoders.interface import Topics, replay
+from ray_caption.models.copying import Subjects
+from ray_caption.models.decoders.interface import replay
 from ray_caption.models.devices import float_type
+from ray_caption.models.namer import NO_NAME, Namer, Naming
 from ray_caption.models.topic_extractor import best_topics
 from ray_caption.progress import log
 from ray_caption.storage.tables import ErrorKind, list_column
-from ray_caption.text.vocabulary import UNKNOWN
+from ray_caption.text.vocabulary import SPECIAL_TOKENS, UNKNOWN
 
 if TYPE_CHECKING:
     from ray_caption.datasets.topic_files import GivenTopics
@@ -141,6 +144,15 @@ class Trace(NamedTuple):
     topics: list[str]
     weights: dict[str, NDArray[np.float32]]
     """By kind, a row for each word."""
+    confidence: float | None = None
+    keywords: Mapping[str, float] = {}
+
+
+def _word_by_word(model: CaptioningModel, tokens: list[int], name: int) -> list[str]:
+    """A text for each step of the decoder. A name that it copied took one step, however many words it has."""
+    written = [token for token in tokens if token > UNKNOWN]
+    spelled = model.spell(written, name)
+    return spelled if len(spelled) == len(written) else [model.spell([token], name)[-1] for token in written]
 
 
 class _Member(NamedTuple):
@@ -162,8 +174,9 @@ class _Results(NamedTuple):
     """All that the device computes from a batch's features."""
 
     decoded: Decoded
-    topics: list[Topics]
+    topic_words: list[Tensor]
     """Each member's."""
+    naming: Naming | None
     confidence: Tensor | None
     embedding: Tensor | None
     finite: Tensor
@@ -180,21 +193,26 @@ class CaptionPredictor(_TorchPredictor):
         decoding: DecodingSettings,
         given: "GivenTopics | None" = None,
         embeddings: bool = False,
+        name_list: NameList | None = None,
     ) -> None:
+        """`name_list` gives keywords, and takes the place of the list of a model that copies names."""
         super().__init__(device_config)
         self._decoding, self._given, self._embeddings = decoding, given, embeddings
         # Beside an int8 backbone, a float32 decoder would be a large part of the time.
         self._dtype = float_type("auto" if device_config.precision == "int8" else device_config.precision, self._device)
         self._members: list[_Member] = []
+        name_list = name_list or models[0].name_list
         for frozen, stored in zip(backbones, models, strict=True):
             own = stored.tuned_backbone() or frozen
-            model = CaptioningModel.from_stored(stored).to(self._device, self._dtype)
+            model = CaptioningModel.from_stored(stored, name_list).to(self._device).cast_weights(self._dtype)
             confidence = Confidence.from_bytes(stored.confidence).to(self._device) if stored.confidence else None
             self._members.append(_Member(model, frozen.spec.id, own.spec.id, confidence))
-            for source in [own] if given else [frozen, own]:
+            for source in [own] if given and not name_list else [frozen, own]:
                 if source.spec.id not in self._encoders:
                     self._encoders[source.spec.id] = grid_encoder(source, device_config, stored.calibration)
         self._models = [member.model for member in self._members]
+        copier = self._models[0].copier
+        self._namer = copier.namer if copier else Namer(name_list).to(self._device) if name_list else None
         # A graph takes every step up to `max_words`, and sampling looks at its words after each.
         replays = self._device.type == "cuda" and not decoding.sample and decoding.max_words <= _MAX_REPLAYED_WORDS
         self._replayed = Replayed(self._results, self._device) if replays else None
@@ -202,16 +220,19 @@ class CaptionPredictor(_TorchPredictor):
     def compute(self, by_backbone: ByBackbone, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]:
         inputs = _Inputs(by_backbone, self._given_topics(uris))
         results = self._replayed(inputs) if self._replayed else self._results(inputs, pixels)
-        texts, tokens = self._models[0].texts(results.decoded, self._decoding), self._models[0].vocabulary.tokens
-        all_topics = torch.cat([topics.words for topics in results.topics], dim=1).tolist()
-        seen = [[tokens[word] for word in dict.fromkeys(ids) if word != UNKNOWN] for ids in all_topics]
+        texts = self._models[0].texts(results.decoded, self._decoding)
+        seen = [list(dict.fromkeys(topics)) for topics in self._topics(results.decoded, results.topic_words)]
         confidence = [None] * len(texts) if results.confidence is None else results.confidence.cpu().numpy()
         return {
             "caption": pa.array([best for best, *_ in texts], pa.string()),
             "score": pa.array(results.decoded.found.mean_log_probability()[:, 0].cpu().numpy()),
-            "topics": pa.array(seen, pa.list_(pa.string())),
+            "topics": pa.array(
+                [[topic for topic in topics if topic != SPECIAL_TOKENS[UNKNOWN]] for topics in seen],
+                pa.list_(pa.string()),
+            ),
             "alternatives": pa.array([list(filter(None, others)) for _, *others in texts], pa.list_(pa.string())),
             "confidence": pa.array(confidence, pa.float32()),
+            **self._keywords(results.naming),
             **({} if results.embedding is None else {"embedding": _float_lists(results.embedding)}),
             **_overflows(results.finite),
         }
@@ -220,14 +241,39 @@ class CaptionPredictor(_TorchPredictor):
     def trace(self, pixels: NDArray[np.uint8], uri: str) -> Trace:
         """Of one image. In an ensemble, the weights are the first model's."""
         results, model = self._results(_Inputs(self.encode(pixels), self._given_topics([uri])), pixels), self._models[0]
-        best, tokens = results.decoded.found.tokens[:, 0], model.vocabulary.tokens
-        weights = replay(model.decoder, results.decoded.encoded[0], best)
+        decoded, (name,) = results.decoded, results.decoded.names()
+        best = decoded.found.tokens[:, 0]
+        weights = replay(model.decoder, decoded.encoded[0], best)
+        keywords = {column: values[0].as_py() for column, values in self._keywords(results.naming).items()}
         return Trace(
-            caption=model.texts(results.decoded, self._decoding)[0][0],
-            words=[tokens[word] for word in best[0].tolist() if word > UNKNOWN],
-            topics=[tokens[topic] for topic in results.topics[0].words[0].tolist()],
+            caption=model.texts(decoded, self._decoding)[0][0],
+            words=_word_by_word(model, best[0].tolist(), name),
+            topics=self._topics(decoded, results.topic_words[:1])[0],
             weights={kind: values[0].numpy() for kind, values in weights.items()},
+            confidence=None if results.confidence is None else float(results.confidence),
+            keywords=dict(zip(keywords.get("keywords", []), keywords.get("keyword_scores", []), strict=True)),
         )
+
+    def _topics(self, decoded: Decoded, topic_words: list[Tensor]) -> list[list[str]]:
+        """What the decoders were told of each image. A name comes first."""
+        tokens, copier = self._models[0].vocabulary.tokens, self._models[0].copier
+        topics = [[tokens[word] for word in words] for words in torch.cat(topic_words, dim=1).tolist()]
+        if copier:
+            for own, name in zip(topics, decoded.names(), strict=True):
+                own.insert(0, tokens[UNKNOWN] if name == NO_NAME else copier.namer.names[name].name)
+        return topics
+
+    def _keywords(self, naming: Naming | None) -> dict[str, pa.Array]:
+        if naming is None or self._namer is None:
+            return {}
+        keywords, scores = naming.keywords.cpu().numpy(), naming.keyword_scores.cpu().numpy()
+        is_keyword, names = keywords != NO_NAME, self._namer.names
+        offsets = np.concatenate([[0], is_keyword.sum(axis=1).cumsum()])
+        words = pa.array([names[name].name for name in keywords[is_keyword]], pa.string())
+        return {
+            "keywords": pa.ListArray.from_arrays(offsets, words),
+            "keyword_scores": pa.ListArray.from_arrays(offsets, scores[is_keyword]),
+        }
 
     def _given_topics(self, uris: Sequence[str]) -> list[Tensor] | None:
         if self._given is None:
@@ -241,17 +287,20 @@ class CaptionPredictor(_TorchPredictor):
         by_backbone = {key: features.grids().to(self._dtype) for key, features in inputs.by_backbone.items()}
         grids = [by_backbone[member.grids_from] for member in self._members]
         evidence = [member.model.topic_evidence(by_backbone.get(member.topics_from)) for member in self._members]
-        topics = []
+        topic_words = []
         for place, model in enumerate(self._models):
             if not model.description.settings.sees_topics:
                 words = torch.full((len(grids[0]), 1), UNKNOWN, device=self._device)
             else:
                 words = inputs.given_topics[place] if inputs.given_topics else model.best_topic_ids(evidence[place])
-            topics.append(Topics(words))
+            topic_words.append(words)
         seeds = [zlib.crc32(image.tobytes()) for image in pixels] if self._decoding.sample else []
-        decoded = decode(self._models, grids, topics, self._decoding, seeds)
+        naming = self._namer(inputs.by_backbone[self._members[0].topics_from].pooled) if self._namer else None
+        decoded = decode(self._models, grids, topic_words, naming and Subjects.of(naming), self._decoding, seeds)
         embedding = F.normalize(grids[0].float().mean(dim=1), dim=1) if self._embeddings else None
-        return _Results(decoded, topics, self._confidence(decoded, grids, evidence), embedding, _finite(grids))
+        return _Results(
+            decoded, topic_words, naming, self._confidence(decoded, grids, evidence), embedding, _finite(grids)
+        )
 
     def _confidence(self, decoded: Decoded, grids: list[Tensor], evidence: list[Tensor | None]) -> Tensor | None:
         """An ensemble's is the mean over those of its members that have an estimate."""
@@ -260,5 +309,9 @@ class CaptionPredictor(_TorchPredictor):
             if member.confidence:
                 is_frozen = member.grids_from == member.topics_from
                 seen = member.model.words_seen(own_evidence if is_frozen else None, len(own_grids))
-                estimates.append(member.confidence(own_grids, decoded.found, seen))
-        return torch.stack(estimates).mean(dim=0) if estimates else None
+                estimates.append(member.confidence(own_grids, decoded.found, seen, member.model.agreement(decoded)))
+        if not estimates:
+            return None
+        confidence, subjects = torch.stack(estimates).mean(dim=0), decoded.subjects
+        # The caption of a non-photo is its name, and so is as sure as that.
+        return confidence if subjects is None else subjects.probabilities.where(subjects.is_non_photo, confidence)

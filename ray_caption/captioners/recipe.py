@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ray_caption.artifacts.caption_output import model_copy_folder
 from ray_caption.artifacts.recipe import RECIPE_FILE, ModelChoice, Recipe
 from ray_caption.artifacts.workdir import TopicSet
-from ray_caption.captioners.choice import Chosen, check_settings_apply, choose_models
+from ray_caption.captioners.choice import Chosen, check_settings_apply, choose_models, choose_own_names
 from ray_caption.captioners.prompted import GENERATION_SETTINGS, is_prompted
 from ray_caption.captioners.trained import check_decoding
 from ray_caption.config.parsing import differences
@@ -61,6 +61,7 @@ def choose_recipe(
         upper_bound=any(extractor.upper_bound for extractor in extractors),
         decoding=decoding,
         embeddings=embeddings,
+        own_names=choose_own_names(settings, stored.own_names if stored and not settings.model else None),
         fallback=fallback.record if fallback else stored_fallback,
         **limits,
     )
@@ -99,7 +100,7 @@ def _follow_on(folder: str, stored: Recipe, wanted: Recipe, upgrade_from: str | 
         )
     if changed:
         return wanted.model_copy(update={"stale_before": upgrade_from})
-    return stored.model_copy(update={key: getattr(wanted, key) for key in (*_FREE_TO_CHANGE, "fallback")})
+    return stored.model_copy(update={key: getattr(wanted, key) for key in (*_FREE_TO_CHANGE, "fallback", "own_names")})
 
 
 def _changes(stored: ModelChoice, wanted: ModelChoice) -> str:
@@ -114,6 +115,7 @@ def _changes(stored: ModelChoice, wanted: ModelChoice) -> str:
 def _how_decoded(recipe: Recipe) -> dict[str, Any]:
     return {
         "topics": recipe.topics or "from the model",
+        "own_names": recipe.own_names.describe() if recipe.own_names else "none",
         "embeddings": recipe.embeddings,
         **recipe.decoding.model_dump(),
     }

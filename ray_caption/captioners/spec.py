@@ -41,6 +41,8 @@ class Caption:
         alternatives: Further captions, if the setting `alternatives` asked for any.
         confidence: From 0 to 1, how likely the caption is to fit the image. Below 0.5 it is doubtful.
             None if the model has no estimate.
+        keywords: Names of what the image shows, best first. Empty if the model's backbone has no text encoder.
+        keyword_scores: The probability that each keyword is right.
         extra: The values of any other columns that the model gives, by name.
     """
 
@@ -49,6 +51,8 @@ class Caption:
     topics: list[str] = field(default_factory=list)
     alternatives: list[str] = field(default_factory=list)
     confidence: float | None = None
+    keywords: list[str] = field(default_factory=list)
+    keyword_scores: list[float] = field(default_factory=list)
     extra: dict[str, Any] = field(default_factory=dict)
 
 

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from ray_caption.artifacts.backbone_files import BackboneFiles, Preprocessing
-from ray_caption.artifacts.caption_output import EMBEDDING
+from ray_caption.artifacts.caption_output import EMBEDDING, KEYWORD_SCORES, KEYWORDS
 from ray_caption.artifacts.model_folder import CALIBRATION_FILE, StoredModel, frozen_backbones
-from ray_caption.artifacts.recipe import ensemble_id
+from ray_caption.artifacts.name_list import NameList, bundled_names
+from ray_caption.artifacts.recipe import OwnNames, ensemble_id
 from ray_caption.batch.devices import ActorNeeds, DeviceConfig, choose_precision, network_needs
+from ray_caption.captioners.own_names import load_own_names
 from ray_caption.captioners.spec import CaptionerSpec
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.datasets.topic_files import GivenTopics, read_topics
@@ -32,6 +34,8 @@ class TrainedCaptioner(CaptionerSpec):
     precision: str
     given_topics: GivenTopics | None = None
     embeddings: bool = False
+    name_list: NameList | None = None
+    """For the keywords, and for the captions of a model that copies names."""
 
     @classmethod
     def load(
@@ -41,10 +45,16 @@ class TrainedCaptioner(CaptionerSpec):
         precision: str,
         topics: str | None,
         embeddings: bool = False,
+        own_names: OwnNames | None = None,
     ) -> "TrainedCaptioner":
-        """Fetch the backbones, and read the table of `topics` if there is one."""
+        """Fetch the backbones, read the table of `topics`, and encode the user's names."""
+        backbones, name_list = frozen_backbones(models), names_of(models[0])
+        if own_names:
+            name_list = load_own_names(own_names.file, backbones[0].spec, own_names.only, name_list)
+            if not models[0].name_list:
+                log.warning("This model does not copy names into its captions, so yours will be only keywords.")
         return cls(
-            models, frozen_backbones(models), decoding, precision, read_topics(topics) if topics else None, embeddings
+            models, backbones, decoding, precision, read_topics(topics) if topics else None, embeddings, name_list
         )
 
     @property
@@ -53,7 +63,7 @@ class TrainedCaptioner(CaptionerSpec):
 
     @property
     def columns(self) -> list[pa.Field]:
-        return [EMBEDDING] if self.embeddings else []
+        return ([KEYWORDS, KEYWORD_SCORES] if self.name_list else []) + ([EMBEDDING] if self.embeddings else [])
 
     @property
     def inputs(self) -> Preprocessing:
@@ -69,7 +79,9 @@ class TrainedCaptioner(CaptionerSpec):
     def build(self, device: DeviceConfig) -> "CaptionPredictor":
         from ray_caption.captioners.predictors import CaptionPredictor
 
-        return CaptionPredictor(device, self.backbones, self.models, self.decoding, self.given_topics, self.embeddings)
+        return CaptionPredictor(
+            device, self.backbones, self.models, self.decoding, self.given_topics, self.embeddings, self.name_list
+        )
 
     def check_input(self, columns: Sequence[str], uris: Iterable[str]) -> None:
         """With given topics, refuse an image that has none, and warn of words that the model lacks."""
@@ -82,20 +94,30 @@ class TrainedCaptioner(CaptionerSpec):
             log.warning("left out %s that the model does not know, such as %s", count, min(unknown))
 
 
+def names_of(model: StoredModel) -> NameList | None:
+    """A model that copies no names still gets keywords, if ours fit its backbone."""
+    return model.name_list or bundled_names(model.description.backbone)
+
+
 def check_models(models: Sequence[StoredModel], names: Sequence[str], topics: str | None) -> None:
     first = models[0].description
-    for name, described in zip(names, (model.description for model in models), strict=True):
+    for name, model in zip(names, models, strict=True):
+        described = model.description
         if described.extractor.given and not topics:
             raise InputError(
                 f"The model {name} was given its topics, so it has no extractor. Name a table of them in `topics`."
             )
-        if described.vocabulary != first.vocabulary:
+        if (described.vocabulary, _list_id(model)) != (first.vocabulary, _list_id(models[0])):
             raise InputError(
                 f"{names[0]} and {name} have different vocabularies, so they cannot decode together. "
                 "Train an ensemble's models in one work folder."
             )
         if described.backbone.preprocessing.decode_options(1) != first.backbone.preprocessing.decode_options(1):
             raise InputError(f"{names[0]} and {name} resize photos differently, so they cannot decode together.")
+
+
+def _list_id(model: StoredModel) -> str | None:
+    return model.name_list.id if model.name_list else None
 
 
 def check_decoding(decoding: DecodingSettings) -> None:

@@ -116,6 +116,9 @@ def caption(
         str | None, Option(metavar="MODEL", help="A second model, which redoes the doubtful captions.")
     ] = None,
     topics: Annotated[str | None, Option(metavar="FILE", help="Each image's topics, in place of the model's.")] = None,
+    names: Annotated[
+        str | None, Option(metavar="FILE", help="Your own names for things, one on each line. They need no training.")
+    ] = None,
     beam_size: Annotated[int | None, Option(metavar="N", help="Default: 3, or the output's own.")] = None,
     limit: Annotated[int | None, Option(metavar="N", help="Only the first N images, to try it out.")] = None,
     sample: Annotated[int | None, Option(metavar="N", help="Only N images, drawn uniformly with a fixed seed.")] = None,
@@ -146,6 +149,7 @@ def caption(
     flags |= {
         "model": model or None,
         "topics": topics,
+        "names": names,
         "beam_size": beam_size,
         "prompt": prompt,
         "fallback": fallback,

@@ -18,7 +18,7 @@ SPLIT_NAMES = {
 
 RunName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 Split = Literal["train", "val", "test"]
-TopicSource = Literal["fcn", "rk", "knn", "truth", "file"]
+TopicSource = Literal["fcn", "names", "rk", "knn", "truth", "file"]
 FloatPrecision = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -108,7 +108,7 @@ class ExtractSettings(BatchSettings):
 
 class TopicSettings(Section):
     source: TopicSource = "fcn"
-    """`fcn` (multiple-instance), `rk` (ranking loss), `knn` (neighbours), `truth` (an upper bound) or `file`."""
+    """`fcn` (multiple-instance), `names` (that, and a name to copy), `rk`, `knn`, `truth` (an upper bound), `file`."""
     file: Location | None = None
     """A table of each image's topics. It implies the source `file`."""
     model: Location | None = None
@@ -176,16 +176,20 @@ class TrainSettings(Section):
     """False leaves simNet's visual attention out of the first of two phases, as the paper does."""
     self_critical_epochs: Annotated[int, Field(ge=0, le=MAX_COUNT)] = 0
     """The epochs of a last phase, which rewards the decoder's own captions by their CIDEr-D."""
-    self_critical_rate: PositiveFloat = 5e-4
+    self_critical_rate: PositiveFloat = 5e-5
     """The peak of that phase's one-cycle schedule."""
     self_critical_samples: Annotated[int, Field(ge=2, le=64)] = 5
     """The captions drawn for each image. Each is compared with the others."""
+    self_critical_temperature: PositiveFloat = 0.6
+    """Of those draws. At 1, label smoothing puts a stray word into most of them."""
     label_smoothing: Share = 0.1
     """The probability that the loss spreads over all words."""
     clip_norm: PositiveFloat = 1.0
     """The largest gradient norm."""
     max_words: PositiveInt = 30
     """Longer training captions are cut."""
+    drop_framing: bool = False
+    """Learn captions without openings such as "a close up of", which a decoder would start half of its own with."""
     precision: FloatPrecision = "auto"
     """Of the products; weights stay float32. `auto` is 16 bits on a GPU and on a CPU with bfloat16, else float32."""
     seed: Annotated[int, Field(ge=0)] = 0
@@ -238,6 +242,8 @@ class DecodingSettings(Section):
     """No word follows itself, even after "and" or "or", and no three words in a row come twice."""
     no_echoes: bool = True
     """A noun comes again only for a second thing: "a black dog and a brown dog", but not "a bed with a white bed"."""
+    name_bonus: Annotated[float, Field(ge=-10, le=10)] = 1
+    """Added to the log-probability of a name that the model is sure of. Higher names more things, and some wrongly."""
     alternatives: Annotated[int, Field(ge=0, le=63)] = 0
     """Further captions to store. Without `sample`, they are the runners-up, and fewer than `beam_size`."""
     sample: bool = False
@@ -271,7 +277,16 @@ class PromptSettings(Section):
     """Tries of a request. The pause between them starts at a second and doubles."""
 
 
-class CaptionerSettings(PromptSettings, DecodingSettings):
+class NameSettings(Section):
+    """For a model whose backbone has a text encoder."""
+
+    names: Location | None = None
+    """A text file of your own names, one on each line, for keywords and captions. An output keeps it."""
+    only_names: bool = False
+    """Use no names but those in `names`."""
+
+
+class CaptionerSettings(PromptSettings, NameSettings, DecodingSettings):
     """What `Captioner` takes."""
 
 

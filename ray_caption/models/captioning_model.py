@@ -9,18 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from ray_caption.artifacts.model_folder import TUNED, ModelDescription, StoredModel
+from ray_caption.artifacts.name_list import NameList
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.errors import InputError
+from ray_caption.models.copying import Copier, Subjects, WithSlotOdds
 from ray_caption.models.decoders.attfcn import SemanticAttention
-from ray_caption.models.decoders.interface import Decoder, Topics
+from ray_caption.models.decoders.interface import Decoder, Searchable, Topics
 from ray_caption.models.decoders.simnet import SimNet
+from ray_caption.models.namer import NO_NAME
 from ray_caption.models.search.beam_search import Hypotheses, beam_search
 from ray_caption.models.search.ensemble import Ensemble
 from ray_caption.models.search.sampling import sample
 from ray_caption.models.search.word_rules import WordRules
 from ray_caption.models.topic_extractor import best_topics, build_extractor
 from ray_caption.text.names import NameSpeller
-from ray_caption.text.tokens import sentence_case
+from ray_caption.text.tokens import detokenize, sentence_case
 from ray_caption.text.vocabulary import UNKNOWN, Vocabulary
 
 DECODERS: dict[str, Callable[..., Decoder[Any]]] = {"simnet": SimNet, "attfcn": SemanticAttention}
@@ -37,20 +40,26 @@ class CaptioningModel(nn.Module):
 
     topic_ids: Tensor
 
-    def __init__(self, description: ModelDescription) -> None:
+    def __init__(self, description: ModelDescription, name_list: NameList | None = None) -> None:
+        """A model that copies names needs their list."""
         super().__init__()
         self.description, settings = description, description.settings
         self.vocabulary = Vocabulary(description.vocabulary)
         self.topic_words = description.topic_words
-        self.decoder = DECODERS[settings.decoder](settings, description.channels, len(self.vocabulary))
+        self.name_list, self.copier = name_list, None
+        if description.copying and name_list:
+            self.copier = Copier(name_list, self.vocabulary, description.copying.common)
+        name_size = self.copier.width if self.copier else 0
+        self.decoder = DECODERS[settings.decoder](settings, description.channels, len(self.vocabulary), name_size)
         self.extractor = build_extractor(description.extractor, description.channels, len(self.topic_words))
         self.register_buffer("topic_ids", torch.tensor(self.vocabulary.ids(self.topic_words)), persistent=False)
         self.rules = WordRules(self.vocabulary, description.nouns)
         self._spell_names = NameSpeller(description.names)
 
     @classmethod
-    def from_stored(cls, stored: StoredModel) -> "CaptioningModel":
-        model, weights = cls(stored.description), safetensors.torch.load(stored.weights)
+    def from_stored(cls, stored: StoredModel, name_list: NameList | None = None) -> "CaptioningModel":
+        """`name_list` takes the place of the model's own."""
+        model, weights = cls(stored.description, name_list or stored.name_list), safetensors.torch.load(stored.weights)
         try:
             model.load_state_dict({name: value for name, value in weights.items() if not name.startswith(TUNED)})
         except RuntimeError as error:
@@ -62,7 +71,13 @@ class CaptioningModel(nn.Module):
         # Fine-tuning moves a weight by less than float16 can tell.
         weights |= tuned.state_dict(prefix=TUNED) if tuned else {}
         data = safetensors.torch.save({name: value.cpu().contiguous() for name, value in weights.items()})
-        return StoredModel(self.description.model_copy(update={"scores": scores}), data)
+        return StoredModel(self.description.model_copy(update={"scores": scores}), data, name_list=self.name_list)
+
+    def cast_weights(self, dtype: torch.dtype) -> "CaptioningModel":
+        """Names stay in float32, as their cosines differ only in the third decimal."""
+        for network in filter(None, (self.decoder, self.extractor)):
+            network.to(dtype)
+        return self
 
     def topic_evidence(self, frozen_grids: Tensor | None) -> Tensor | None:
         """The extractor's output, (B, topic words). None without an extractor, or the frozen backbone's grids."""
@@ -82,19 +97,40 @@ class CaptioningModel(nn.Module):
             seen[:, self.topic_ids] = -torch.expm1(-evidence.float())
         return seen
 
-    def caption(self, grids: Tensor, decoding: DecodingSettings, topics: Topics | None = None) -> "Decoded":
-        """By default, with the topics that its own extractor sees."""
-        topics = topics or Topics(self.best_topic_ids(self.topic_evidence(grids)))
-        return decode([self], [grids], [topics], decoding)
+    def topics(self, words: Tensor, subjects: Subjects | None) -> Topics:
+        """What its decoder is told, from the ids of the topic words and the namer's choice."""
+        if self.copier is None or subjects is None:
+            return Topics(words)
+        return Topics(words, self.copier.topic_vectors(subjects).type_as(self.decoder.embed.weight))
+
+    def caption(
+        self, grids: Tensor, decoding: DecodingSettings, words: Tensor | None = None, subjects: Subjects | None = None
+    ) -> "Decoded":
+        """By default, with the topic words and the subjects that it sees in the grids."""
+        words = self.best_topic_ids(self.topic_evidence(grids)) if words is None else words
+        subjects = subjects or (self.copier.subjects(grids) if self.copier else None)
+        return decode([self], [grids], [words], subjects, decoding)
+
+    def agreement(self, decoded: "Decoded") -> Tensor | None:
+        """How far each image's best caption agrees with its name."""
+        if self.copier is None or decoded.subjects is None:
+            return None
+        return self.copier.agreement(decoded.found.tokens[:, 0], decoded.subjects)
+
+    def spell(self, tokens: Sequence[int], name: int) -> list[str]:
+        """One caption's words, with the image's name in its slots."""
+        words = [self.vocabulary.tokens[token] for token in tokens if token > UNKNOWN]
+        return self.copier.spell(words, name) if self.copier else words
 
     def texts(self, decoded: "Decoded", decoding: DecodingSettings) -> list[list[str]]:
         """Each image's captions, best first."""
 
-        def text(tokens: list[int]) -> str:
-            caption = self._spell_names(self.vocabulary.text(tokens))
+        def text(tokens: list[int], name: int) -> str:
+            caption = self._spell_names(detokenize(self.spell(tokens, name)))
             return sentence_case(caption) if decoding.sentence_case else caption
 
-        return [list(map(text, captions)) for captions in decoded.found.tokens.tolist()]
+        by_image = zip(decoded.found.tokens.tolist(), decoded.names(), strict=True)
+        return [[text(tokens, name) for tokens in captions] for captions, name in by_image]
 
 
 class Decoded(NamedTuple):
@@ -103,22 +139,36 @@ class Decoded(NamedTuple):
     found: Hypotheses
     encoded: tuple[Any, ...]
     """Each decoder's own."""
+    subjects: Subjects | None
+
+    def names(self) -> list[int]:
+        """Each image's place in the list of names."""
+        return self.subjects.names.tolist() if self.subjects else [NO_NAME] * len(self.found.tokens)
 
 
 def decode(
     models: Sequence[CaptioningModel],
     grids: Sequence[Tensor],
-    topics: Sequence[Topics],
+    topic_words: Sequence[Tensor],
+    subjects: Subjects | None,
     decoding: DecodingSettings,
     seeds: Sequence[int] = (),
 ) -> Decoded:
     """The one way from grids to words, for `caption`, validation, `analyse` and `explain` alike.
 
-    Several models decode together, each from its own grids and topics. Sampling needs a seed for each image.
+    Several models decode together, each from its own grids and topic words. Sampling needs a seed for each image.
     """
-    inputs = zip(models, grids, topics, strict=True)
-    encoded = tuple(model.decoder.encode(own_grids, own_topics) for model, own_grids, own_topics in inputs)
-    decoder, rules = Ensemble([model.decoder for model in models]), models[0].rules
-    if decoding.sample:
-        return Decoded(sample(decoder, encoded, rules, decoding, seeds), encoded)
-    return Decoded(beam_search(decoder, encoded, rules, decoding), encoded)
+    inputs = zip(models, grids, topic_words, strict=True)
+    encoded = tuple(model.decoder.encode(own, model.topics(words, subjects)) for model, own, words in inputs)
+    rules, copier = models[0].rules, models[0].copier
+
+    def search(decoder: Searchable[Any], start: Any) -> Hypotheses:
+        if decoding.sample:
+            return sample(decoder, start, rules, decoding, seeds)
+        return beam_search(decoder, start, rules, decoding)
+
+    ensemble = Ensemble([model.decoder for model in models])
+    if copier is None or subjects is None:
+        return Decoded(search(ensemble, encoded), encoded, None)
+    found = search(WithSlotOdds(ensemble, copier.slots), (encoded, copier.odds(subjects, decoding.name_bonus)))
+    return Decoded(copier.call_non_photos_by_kind(found, subjects), encoded, subjects)

@@ -40,8 +40,11 @@ class Confidence(nn.Module):
         tensors = self.state_dict() | {"centroids": self.centroids.half()}
         return safetensors.torch.save({name: value.cpu().contiguous() for name, value in tensors.items()})
 
-    def signals(self, grids: Tensor, found: Hypotheses, seen: Tensor) -> Tensor:
-        """(B, 6), for each image's first caption. `seen` is from `CaptioningModel.words_seen`. Familiarity is first."""
+    def signals(self, grids: Tensor, found: Hypotheses, seen: Tensor, agreement: Tensor | None) -> Tensor:
+        """A row for each image's first caption. Familiarity is first.
+
+        `seen` is from `CaptioningModel.words_seen`, and `agreement` from `Copier.agreement`.
+        """
         direction = F.normalize(grids.mean(dim=1, dtype=torch.float32) - self.mean)
         familiarity = (direction @ self.centroids.T).amax(dim=1)
         tokens, log_probability = found.tokens[:, 0], found.log_probability[:, 0].float()
@@ -53,10 +56,13 @@ class Confidence(nn.Module):
         # What it sees and the caption leaves out is a sign of a busy photo, or of the wrong subject.
         left_out = (self.word_surprisal * seen).sum(dim=1) - support
         per_word = torch.stack([log_probability, surprisal.sum(dim=1)]) / length
-        return torch.stack([familiarity, support, left_out, *per_word, length], dim=1)
+        signals = torch.stack([familiarity, support, left_out, *per_word, length], dim=1)
+        return signals if agreement is None else torch.cat([signals, agreement], dim=1)
 
-    def forward(self, grids: Tensor, found: Hypotheses, seen: Tensor) -> Tensor:
-        signals = self.signals(grids, found, seen)
+    def forward(self, grids: Tensor, found: Hypotheses, seen: Tensor, agreement: Tensor | None) -> Tensor:
+        signals = self.signals(grids, found, seen, agreement)
         low, high = self.familiar
         damping = ((signals[:, 0] - low) / (high - low)).clamp(0, 1)
+        if agreement is not None:  # An unfamiliar thing is no mystery if the caption has its name, and that is sure.
+            damping = torch.maximum(damping, agreement[:, 0])
         return (torch.sigmoid(signals @ self.weights + self.bias) * damping).nan_to_num(0)

@@ -57,7 +57,7 @@ def build_extractor(spec: ExtractorSpec, channels: int, words: int) -> nn.Module
     """None where topics are given and not seen."""
     if spec.source == "knn":
         return NeighbourExtractor(channels, words, spec.examples, spec.neighbours)
-    return None if spec.given else {"fcn": TopicExtractor, "rk": RankingExtractor}[spec.source](channels, words)
+    return None if spec.given else (RankingExtractor if spec.source == "rk" else TopicExtractor)(channels, words)
 
 
 def noisy_or_loss(evidence: Tensor, present: Tensor) -> Tensor:

@@ -14,12 +14,14 @@ from ray_caption.errors import InputError
 from ray_caption.metrics.gates import GateStatistics
 from ray_caption.metrics.scores import cider_by_image, interval, topic_quality
 from ray_caption.models.captioning_model import CaptioningModel, topic_ids
-from ray_caption.models.decoders.interface import Topics
+from ray_caption.models.copying import Subjects
+from ray_caption.models.devices import to_device
 from ray_caption.notebook import ShownAsTable
 from ray_caption.storage import files
 from ray_caption.training.data.examples import load_examples
 from ray_caption.training.loop.validation import GridReader
 from ray_caption.training.runs.task_builder import stored_topics
+from ray_caption.training.topics.naming import find_subjects
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,14 @@ def analyse(workdir: files.PathLike, *, name: str = "default", split: str = "val
         [word for word in ranked if word in known][:count] for ranked in stored_topics(folder, run.topic_set, examples)
     ]
 
+    subjects = find_subjects(examples.store, stored.name_list) if stored.name_list else None
+
     captions: list[str] = []
     gates = GateStatistics(model)
     for batch, grids in GridReader(stored, examples.store, list(examples.versions), device).batches(images):
         topics = torch.tensor([topic_ids(model.vocabulary, seen[image], count) for image in batch])
-        decoded = model.caption(grids, DecodingSettings(), Topics(topics.to(device)))
+        own = subjects and Subjects(*(to_device(column[batch], device) for column in subjects))
+        decoded = model.caption(grids, DecodingSettings(), topics.to(device), own)
         captions += (best for best, *_ in model.texts(decoded, DecodingSettings()))
         gates.add(decoded.encoded[0], decoded.found.tokens[:, 0])
 

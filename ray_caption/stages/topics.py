@@ -6,6 +6,7 @@ from typing import Any
 from ray_caption.artifacts.migrations import topic_settings_to_hash
 from ray_caption.artifacts.model_folder import ExtractorSpec, load_model_with_extractor
 from ray_caption.artifacts.workdir import TopicSet, WorkDir
+from ray_caption.captioners.own_names import names_for
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import TopicSettings
 from ray_caption.datasets.topic_files import read_topics
@@ -75,6 +76,9 @@ def run_topics(workdir: files.PathLike, settings: TopicSettings, executor: Execu
     with ray_scope(), lock.hold(table.folder) as confirm_lock:
         description = TopicSet.find(description_path)
         if description is None:
+            name_list = model.name_list if model else None
+            if settings.source == "names":
+                name_list = names_for(folder.backbone(features_id))
             if own:
                 found = RankedTopics(own, [[1.0] * len(row) for row in own])
             else:
@@ -84,6 +88,8 @@ def run_topics(workdir: files.PathLike, settings: TopicSettings, executor: Execu
             write_topics(table, examples, found)
             if found.extractor:
                 files.write_bytes(folder.extractor_path(topics_id), found.extractor)
+            if name_list:
+                files.write_bytes(folder.names_path(topics_id), name_list.to_bytes())
             spec = ExtractorSpec(source=settings.source)
             if settings.source == "knn":
                 spec.examples, spec.neighbours = len(examples.in_split("train")), settings.neighbours

@@ -15,6 +15,10 @@ _PIECE = rf"(?:(?!{_CLITIC}){_LETTER})+"
 _TOKEN = re.compile(rf"{_CHARACTER}|{_CLITIC}|\d+(?:[.,:]\d+)+|{_PIECE}(?:(?!{_CLITIC})[-'/]{_PIECE})*")
 SENTENCE_END = re.compile(r"""[.!?]["'\u201d)]?(?=\s|$)|[\u3002\uff01\uff1f]""")
 _PLAIN_SENTENCE = re.compile(r"[a-z, ]*+[. ]*")
+_FRAMING = re.compile(
+    r"(this is |there is |here is )?(an? )?(very )?(close[- ]?up( view| shot| photo| picture| image)?|side view|"
+    r"picture|photo|photograph|image) of (?=\S)"
+)
 
 
 def tokenize(text: str) -> list[str]:
@@ -23,6 +27,12 @@ def tokenize(text: str) -> list[str]:
     if _PLAIN_SENTENCE.fullmatch(text):  # Most captions are, and this is ten times as fast.
         return text.replace(",", " ").replace(".", " ").split()
     return _TOKEN.findall(text.replace("\u2019", "'"))
+
+
+def without_framing(words: list[str]) -> list[str]:
+    """A caption's tokens, less an English opening that only says that it is a picture."""
+    framing = _FRAMING.match(" ".join(words))
+    return words[len(framing[0].split()) :] if framing else words
 
 
 def with_spaces(text: str) -> str:

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from ray_caption.datasets.annotations import read_datasets
-from ray_caption.text.tokens import detokenize, tokenize
+from ray_caption.text.tokens import detokenize, tokenize, without_framing
 from ray_caption.text.topic_words import choose_topic_words, object_nouns
 from ray_caption.text.vocabulary import END, UNKNOWN, Vocabulary
 
@@ -60,3 +60,17 @@ def test_topic_words_of_real_captions(real_data, images):
     words = set(choose_topic_words(training[:: len(training) // images], 400))
     assert {"dog", "man", "girl", "water", "shirt"} <= words
     assert not words & {"white", "young", "group", "front", "running", "runs", "wearing", "is", "two", "wooden"}
+
+
+@pytest.mark.parametrize(
+    ("caption", "expected"),
+    [
+        ("A close-up of a frog.", "a frog"),
+        ("This is a picture of two cats", "two cats"),
+        ("a black and white photo of a train", "a black and white photo of a train"),
+        ("a man takes a photo of a dog", "a man takes a photo of a dog"),
+        ("a close up of", "a close up of"),
+    ],
+)
+def test_only_an_opening_that_says_nothing_is_framing(caption, expected):
+    assert without_framing(tokenize(caption)) == expected.split()

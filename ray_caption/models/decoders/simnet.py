@@ -81,6 +81,7 @@ class SimNet(Decoder[Encoded]):
         if name_size:
             self.embed_name = nn.Linear(name_size, e)
             self.name_gates = nn.Linear(e, 4 * d, bias=False)
+            nn.init.zeros_(self.name_gates.weight)  # A model that gains names starts as it was.
         self.dropout = Dropout(settings.dropout)
         self.output_dropout = Dropout(settings.dropout / 2)
 

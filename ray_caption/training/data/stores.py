@@ -62,6 +62,17 @@ class GridStore:
             grids[index, :, :cell_width], grids[index, :, cell_width:] = cells.reshape(-1, cell_width), pooled
         return grids
 
+    def read_pooled(self, width: int) -> NDArray[np.float16]:
+        """Only the pooled vectors. A row that has no such column has the vector at the end of each cell."""
+        pooled = np.empty((len(self.places), width), np.float16)
+        is_read = np.zeros(len(pooled), np.bool_)
+        for index, (vector,) in self._rows(["pooled"]):
+            if len(vector):
+                pooled[index], is_read[index] = vector, True
+        for index, (cells,) in self.select(others := np.flatnonzero(~is_read))._rows(["grid"]):
+            pooled[others[index]] = cells[-width:]
+        return pooled
+
     def _rows(self, columns: list[str]) -> Iterator[tuple[int, list[NDArray[np.float16]]]]:
         """Each image's place in the store, and its values. Each row group is read once."""
         parts, groups, rows = self.places.T

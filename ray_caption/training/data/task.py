@@ -7,7 +7,9 @@ from numpy.typing import NDArray
 
 from ray_caption.artifacts.backbone_files import BackboneFiles
 from ray_caption.artifacts.model_folder import ModelDescription
+from ray_caption.artifacts.name_list import NameList
 from ray_caption.artifacts.training_run import TrainingRun
+from ray_caption.models.copying import Subjects
 from ray_caption.training.data.stores import Indices, InputStore
 
 
@@ -34,5 +36,8 @@ class TrainingTask:
     """The backbone that is or was fine-tuned. The store then holds pixels."""
     is_first: bool = True
     """It follows no earlier phase."""
+    name_list: NameList | None = None
+    subjects: Subjects | None = None
+    """Each image's name in that list, for a model that copies names."""
     until: int | None = None
     """Pause after this epoch."""

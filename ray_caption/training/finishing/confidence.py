@@ -13,7 +13,7 @@ from ray_caption.text.tokens import tokenize
 from ray_caption.text.vocabulary import END
 from ray_caption.training.data.stores import Indices
 from ray_caption.training.data.task import TrainingTask
-from ray_caption.training.loop.objectives import topics_of
+from ray_caption.training.loop.objectives import stored_inputs, words_to_learn
 from ray_caption.training.loop.validation import GridReader
 
 FITTING_CIDER = 0.5
@@ -54,8 +54,8 @@ def _cluster(directions: Tensor) -> Tensor:
 
 
 def _word_surprisal(model: CaptioningModel, task: TrainingTask, images: Indices) -> Tensor:
-    texts = (text for image in images for text in task.captions[image])
-    ids = [word for text in texts for word in (*model.vocabulary.ids(tokenize(text)), END)]
+    captions = (words for image in images for words in words_to_learn(task, image, model))
+    ids = [word for words in captions for word in (*model.vocabulary.ids(words), END)]
     counts = torch.tensor(ids).bincount(minlength=len(model.vocabulary)) + 1
     return -(counts / counts.sum()).log()
 
@@ -72,9 +72,9 @@ def _validate(
     cider = CiderReward(list(map(tokenize, task.captions[image])) for image in training)
     signals, ciders = [], []
     for images, grids in reader.batches(task.validation):
-        decoded = model.caption(grids, DecodingSettings(), topics_of(task, images, model))
+        decoded = model.caption(grids, DecodingSettings(), *stored_inputs(task, images, model))
         seen = model.words_seen(model.topic_evidence(None if reader.reads_photos else grids), len(grids))
-        signals.append(confidence.signals(grids, decoded.found, seen))
+        signals.append(confidence.signals(grids, decoded.found, seen, model.agreement(decoded)))
         for image, (best, *_) in zip(images, model.texts(decoded, DecodingSettings()), strict=True):
             ciders += cider([tokenize(best)], list(map(tokenize, task.captions[image])))
     return torch.cat(signals).nan_to_num(neginf=0), torch.tensor(ciders)

@@ -11,7 +11,6 @@ from ray_caption.models.compat import map_tensors
 from ray_caption.models.decoders.attention import Rows
 from ray_caption.models.decoders.interface import Topics
 from ray_caption.models.devices import to_device
-from ray_caption.text.tokens import tokenize
 from ray_caption.text.vocabulary import END, START, Vocabulary
 from ray_caption.training.loop.cpu_kernels import cross_entropy
 
@@ -30,9 +29,9 @@ class Batch(NamedTuple):
     reward: float = 0.0
 
 
-def encode_caption(caption: str, vocabulary: Vocabulary, max_words: int) -> list[int]:
+def encode_caption(words: Sequence[str], vocabulary: Vocabulary, max_words: int) -> list[int]:
     # A caption that is cut gets no END: it does not end there.
-    return [START, *vocabulary.ids(tokenize(caption)), END][: max_words + 2]
+    return [START, *vocabulary.ids(words), END][: max_words + 2]
 
 
 def make_batch(

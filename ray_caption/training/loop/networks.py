@@ -33,7 +33,7 @@ class Networks:
 
 
 def build_networks(task: TrainingTask, device: torch.device) -> Networks:
-    model = CaptioningModel(task.description)
+    model = CaptioningModel(task.description, task.name_list)
     if model.extractor and task.extractor:
         model.extractor.load_state_dict(safetensors.torch.load(task.extractor))
     if task.initial:

@@ -87,7 +87,7 @@ class SelfCriticalTraining(Phase):
     name = "self_critical"
     title = "self-critical training"
     rate_setting = "self_critical_rate"
-    own_settings: ClassVar = {"self_critical_samples"}
+    own_settings: ClassVar = {"self_critical_samples", "self_critical_temperature"}
     has_reward = True
 
     def objective(self, task: TrainingTask, model: CaptioningModel, dtype: torch.dtype) -> Objective:

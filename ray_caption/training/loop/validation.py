@@ -15,7 +15,7 @@ from ray_caption.training.data.task import TrainingTask
 from ray_caption.training.data.windows import ordered_windows, read_in_process, stream_batches
 from ray_caption.training.loop import collectives
 from ray_caption.training.loop.networks import Networks
-from ray_caption.training.loop.objectives import topics_of
+from ray_caption.training.loop.objectives import stored_inputs
 
 VALIDATION_BATCH = 50
 
@@ -30,7 +30,7 @@ def validate(
     own_share: dict[int, str] = {}
     for images, inputs in batches:
         with autocast(inputs.device, dtype):
-            decoded = model.caption(networks.grids(inputs), decoding, topics_of(task, images, model))
+            decoded = model.caption(networks.grids(inputs), decoding, *stored_inputs(task, images, model))
         own_share.update(zip(images.tolist(), (best for best, *_ in model.texts(decoded, decoding)), strict=True))
     written = {image: text for share in collectives.all_gather(own_share) for image, text in share.items()}
     if not written:

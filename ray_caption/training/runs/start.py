@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ray_caption.artifacts.model_folder import DESCRIPTION_FILE, Ancestor, ModelDescription, load_model
+from ray_caption.artifacts.name_list import NameList
 from ray_caption.artifacts.training_run import own_model_folder
 from ray_caption.config.decoders import DecoderSettings
 from ray_caption.config.parsing import differences
@@ -18,6 +19,7 @@ class Start(NamedTuple):
     description: ModelDescription
     decoder: bytes | None
     """None once the name means another model. The run then has the weights in its checkpoint."""
+    name_list: NameList | None
 
     def architecture(self, asked: ModelSettings) -> DecoderSettings:
         """This model's own, with those changes that its weights allow."""
@@ -37,7 +39,9 @@ def load_start(settings: TrainSettings) -> Start | None:
         raise InputError(f"{name} brings its own embeddings. Leave out train.word_vectors.")
     if model.tuned_backbone():
         raise InputError(f"{name} reads a fine-tuned backbone, not stored grids. Start from its run's frozen phase.")
-    return Start(model.description.as_ancestor(name, model.id), model.description, model.part("decoder."))
+    return Start(
+        model.description.as_ancestor(name, model.id), model.description, model.part("decoder."), model.name_list
+    )
 
 
 def recorded_start(run_folder: str, architecture: DecoderSettings) -> Start | None:
@@ -45,4 +49,5 @@ def recorded_start(run_folder: str, architecture: DecoderSettings) -> Start | No
     own = ModelDescription.find(files.join(own_model_folder(run_folder), DESCRIPTION_FILE))
     if own is None or own.started_from is None:
         return None
-    return Start(own.started_from, own.model_copy(update={"settings": architecture}), None)
+    name_list = load_model(own_model_folder(run_folder)).name_list
+    return Start(own.started_from, own.model_copy(update={"settings": architecture}), None, name_list)

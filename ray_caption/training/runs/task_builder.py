@@ -15,6 +15,7 @@ from ray_caption.models.captioning_model import topic_ids
 from ray_caption.progress import log
 from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
+from ray_caption.text.slots import SLOTS
 from ray_caption.text.subjects import subject_weights
 from ray_caption.text.vocabulary import Vocabulary
 from ray_caption.text.word_vectors import read_word_vectors
@@ -22,6 +23,7 @@ from ray_caption.training.data.examples import Examples, load_examples
 from ray_caption.training.data.task import TrainingTask
 from ray_caption.training.runs.resume import MAY_CHANGE_FREELY, chosen_keys, kept_settings, place_phases, stored_run
 from ray_caption.training.runs.start import Start, load_start, recorded_start
+from ray_caption.training.topics.naming import plan_copying, subjects_to_learn_from
 
 
 def make_task(
@@ -110,6 +112,9 @@ def _build(
         raise InputError(f"The vocabulary of {folder.path} is empty. Prepare it again with a min_count of 1.")
     # Topics share the word embeddings, so each needs an id.
     words, nouns, names = [*prepared.words, *topic_set.words], prepared.nouns, prepared.names
+    name_list = (start.name_list if start else None) or folder.name_list(topics_id)
+    if name_list:
+        words, nouns = [*words, *SLOTS], [*nouns, *SLOTS]
     if start:
         folder.check_model_reads(topic_set.features, start.description, start.ancestor.name)
         words, nouns = start.description.vocabulary + words, start.description.nouns + nouns
@@ -117,6 +122,8 @@ def _build(
     architecture = start.architecture(asked) if start else asked.architecture()
     vocabulary = Vocabulary(list(dict.fromkeys(words)))
     training = examples.in_split("train")[: settings.max_images]  # The corpus is stored in a random order.
+    captions = [[] if image.split == "test" else image.captions for image in examples.images]
+    training_captions, copied_before = [captions[image] for image in training], start and start.description.copying
     description = ModelDescription(
         settings=architecture,
         backbone=folder.backbone(topic_set.features),
@@ -132,6 +139,7 @@ def _build(
         datasets=Counter(examples.images[image].image_id.partition("/")[0] for image in training),
         started_from=start.ancestor if start else None,
         topics_from=topic_set.lender,
+        copying=plan_copying(training_captions, name_list, copied_before) if name_list else None,
     )
     topics, given = stored_topics(folder, topics_id, examples), topic_set.extractor.given
     if not given and len(topics[0]) < min(architecture.topics, len(topic_set.words)):
@@ -139,9 +147,8 @@ def _build(
             f"model.topics is {architecture.topics}, and {len(topics[0])} an image are stored. "
             f"Run: ray-caption topics {folder.path} --set keep={architecture.topics}"
         )
-    captions = [[] if image.split == "test" else image.captions for image in examples.images]
     weights = np.ones(len(captions))
-    weights[training] = subject_weights([captions[image] for image in training], settings.balance)
+    weights[training] = subject_weights(training_captions, settings.balance)
     data = data_fingerprint(folder, examples, topics_id, start)
     return TrainingTask(
         run=TrainingRun(data=data, topic_set=topics_id, model=architecture, train=settings),
@@ -156,6 +163,8 @@ def _build(
         training=training,
         validation=examples.in_split("val"),
         initial=start.decoder if start else None,
+        name_list=name_list,
+        subjects=subjects_to_learn_from(examples.store, name_list, training) if name_list else None,
     )
 
 
