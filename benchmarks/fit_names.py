@@ -18,8 +18,8 @@ from benchmarks.names import own_name_shares
 from benchmarks.naming_data import Images, NonPhotos, Photos
 from ray_caption.artifacts.name_list import BUNDLED_NAMES, TABLE_FILE, NameList, Scoring
 from ray_caption.captioners.encoding.text_encoder import TextEncoder
+from ray_caption.captioners.own_names import build_names
 from ray_caption.models.namer import MIN_SHARE, Namer, calibrated_logits
-from ray_caption.names import build_names
 
 TRAITS = ["person", "place", "non-photo", "broad", "specific", "further"]
 HIDDEN_WIDTH = 12

@@ -8,18 +8,12 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from ray_caption.artifacts.backbone_files import BackboneSpec, fetch_backbone
-from ray_caption.artifacts.name_list import BUNDLED_NAMES, SCORING_FILE, TABLE_FILE, NameList, Scoring, parse_table
-from ray_caption.captioners.encoding.text_encoder import TextEncoder
+from ray_caption.artifacts.backbone_files import fetch_backbone
+from ray_caption.artifacts.name_list import BUNDLED_NAMES, SCORING_FILE, TABLE_FILE, Scoring
+from ray_caption.captioners.own_names import build_names
 from ray_caption.errors import RayCaptionError
 from ray_caption.progress import counted, log
 from ray_caption.storage import files
-from ray_caption.storage.text_files import read_text
-
-
-def build_names(backbone: BackboneSpec, table: str, scoring: Scoring) -> NameList:
-    rows = parse_table(read_text(table), table)
-    return NameList.of(backbone.sha256, rows, TextEncoder(backbone).encode([row.text for row in rows]), scoring)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""A user's own names, from the file of `caption --names`."""
+"""Lists of names that need the text encoder: a user's own, and ours for another backbone."""
 
 from ray_caption.artifacts.backbone_files import BackboneSpec
 from ray_caption.artifacts.name_list import (
@@ -60,8 +60,10 @@ def read_names(path: str) -> dict[str, int]:
 
 def names_for(backbone: BackboneSpec) -> NameList:
     """Our names for any backbone with a text encoder. For another than the bundled one, encoding them takes minutes."""
-    if bundled := bundled_names(backbone):
-        return bundled
-    encoder, table = TextEncoder(backbone), str(BUNDLED_NAMES / TABLE_FILE)
-    rows, scoring = parse_table(read_text(table), table), Scoring.load(str(BUNDLED_NAMES / SCORING_FILE))
+    table, scoring = str(BUNDLED_NAMES / TABLE_FILE), Scoring.load(str(BUNDLED_NAMES / SCORING_FILE))
+    return bundled_names(backbone) or build_names(backbone, table, scoring)
+
+
+def build_names(backbone: BackboneSpec, table: str, scoring: Scoring) -> NameList:
+    encoder, rows = TextEncoder(backbone), parse_table(read_text(table), table)
     return NameList.of(backbone.sha256, rows, encoder.encode([row.text for row in rows]), scoring)

@@ -78,7 +78,7 @@ class Copier(nn.Module):
             [name.form == "count", name.form == "mass", name.form == "plural", name.kind == "place"] for name in names
         ]
         # All texts share one large direction. The user's names must not move it.
-        centre = vectors[: sum(not name.own for name in names) or None].mean(dim=0)
+        centre = vectors[[not name.own for name in names]].mean(dim=0)
         tables = {
             "vectors": F.normalize(vectors - centre) * _TEXT_SCALE,
             "traits": torch.tensor(traits).float(),

@@ -27,10 +27,12 @@ SET_UP = [
 """These make the work folder, the model and the output that the pages take for granted."""
 
 ADDED_FLAGS = {
+    "ray-caption caption photos -o named --names names.txt": "--model namer",
     "ray-caption tune work --config jobs/tune-gate-attention.yaml": "--name tune --set seed=1 --overwrite --verbose",
     "ray-caption caption photos -o captions --model python:colour_captioner:Colours": "--workers 1",
 }
-"""These ride on one of the manual's commands, since a job of their own on Ray would take many seconds."""
+"""These ride on one of the manual's commands, since a job of their own on Ray would take many seconds.
+The tiny starter has no text encoder, so `--names` gets a model that has one."""
 
 # Each line is a command, its exit status, and a pattern that it must print. The lines of a group share a folder.
 OTHER_FLAGS = {

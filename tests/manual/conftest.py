@@ -117,6 +117,8 @@ def write_inputs(folder, web):
     for name, columns in tables.items():
         pd.DataFrame(columns).to_csv(folder / name, index=False)
 
+    (folder / "names.txt").write_text("beach ball\nAcme kite\n")
+
     flickr = write_photos(folder / "flickr8k/Flicker8k_Dataset", range(100, 140))
     tokens = [f"{Path(path).name}#0\t{text}\n" for path, text in flickr.items()]
     (folder / "flickr8k/Flickr8k.token.txt").write_text("".join(tokens))
@@ -175,9 +177,10 @@ def fill_buckets(gs_port):
 
 
 def copy_results(stand_ins, site):
-    """One model plays every bundled model and every run, and one output plays the others."""
+    """One model plays every bundled model and every run, and one output plays the others. `--names` needs another."""
     for name in BUNDLED:
         shutil.copytree(stand_ins / "work/runs/default/model", site / PACKAGE.name / "bundled" / name)
+    write_naming_model(stand_ins / "namer", fetch_backbone(str(write_siglip(site.with_name("siglip")))).spec)
     for name in ("a", "b"):
         shutil.copytree(stand_ins / "work/runs/default", stand_ins / "work/runs" / name)
     for name in ("tested", "other-captions", "OUTPUT"):

@@ -5,7 +5,13 @@ import json
 import numpy as np
 import torch
 
+from ray_caption.artifacts.model_folder import Copying, ModelDescription
 from ray_caption.artifacts.name_list import BUNDLED_NAMES, SCORING_FILE, NameList, Scoring, parse_table
+from ray_caption.config.settings import ModelSettings
+from ray_caption.models.captioning_model import CaptioningModel
+from ray_caption.text.slots import SLOTS
+from tests.support.scenes import THINGS
+from tests.support.tiny import SIZES
 
 WIDTH = 32
 TABLE = """name\tplural\tform\tgeneral\tkind\tlevel\tprompt
@@ -64,4 +70,21 @@ def write_siglip(folder):
     tokenizer = Tokenizer(models.BPE({chr(code): code for code in range(128)}, [], unk_token="?"))
     tokenizer.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
     tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def write_naming_model(folder, backbone, copies=True):
+    """An untrained model on that SigLIP. One that copies names brings the made-up list."""
+    description = ModelDescription(
+        settings=ModelSettings(**SIZES).architecture(),
+        backbone=backbone,
+        channels=2 * WIDTH,
+        training={},
+        scores={},
+        topic_words=list(THINGS),
+        vocabulary=["a", "on", "the", *THINGS, *SLOTS * copies],
+        copying=Copying(common=[]) if copies else None,
+    )
+    torch.manual_seed(0)
+    CaptioningModel(description, tiny_names(backbone.sha256) if copies else None).to_stored({}).save(str(folder))
     return folder
