@@ -40,15 +40,17 @@ class CaptioningModel(nn.Module):
 
     topic_ids: Tensor
 
-    def __init__(self, description: ModelDescription, name_list: NameList | None = None) -> None:
-        """A model that copies names needs their list."""
+    def __init__(
+        self, description: ModelDescription, name_list: NameList | None = None, with_own: NameList | None = None
+    ) -> None:
+        """A model that copies names needs their list. `with_own` is that list and the user's names."""
         super().__init__()
         self.description, settings = description, description.settings
         self.vocabulary = Vocabulary(description.vocabulary)
         self.topic_words = description.topic_words
         self.name_list, self.copier = name_list, None
         if description.copying and name_list:
-            self.copier = Copier(name_list, self.vocabulary, description.copying.common)
+            self.copier = Copier(name_list, self.vocabulary, description.copying.common, with_own)
         name_size = self.copier.width if self.copier else 0
         self.decoder = DECODERS[settings.decoder](settings, description.channels, len(self.vocabulary), name_size)
         self.extractor = build_extractor(description.extractor, description.channels, len(self.topic_words))
@@ -57,9 +59,8 @@ class CaptioningModel(nn.Module):
         self._spell_names = NameSpeller(description.names)
 
     @classmethod
-    def from_stored(cls, stored: StoredModel, name_list: NameList | None = None) -> "CaptioningModel":
-        """`name_list` takes the place of the model's own."""
-        model, weights = cls(stored.description, name_list or stored.name_list), safetensors.torch.load(stored.weights)
+    def from_stored(cls, stored: StoredModel, with_own: NameList | None = None) -> "CaptioningModel":
+        model, weights = cls(stored.description, stored.name_list, with_own), safetensors.torch.load(stored.weights)
         try:
             model.load_state_dict({name: value for name, value in weights.items() if not name.startswith(TUNED)})
         except RuntimeError as error:

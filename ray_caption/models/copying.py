@@ -65,9 +65,11 @@ class Copier(nn.Module):
     twins: Tensor
     last_words: Tensor
 
-    def __init__(self, source: NameList, vocabulary: Vocabulary, common: Collection[str]) -> None:
+    def __init__(
+        self, learned: NameList, vocabulary: Vocabulary, common: Collection[str], with_own: NameList | None = None
+    ) -> None:
         super().__init__()
-        self.namer, self.common = Namer(source), frozenset(common)
+        self.namer, self.common = Namer(with_own or learned), frozenset(common)
         names, vectors = self.namer.names, self.namer.vectors
         is_copied = torch.tensor([not is_common(name, self.common) for name in names])
         spellings = [(tokenize(name.name), tokenize(name.plural)) for name in names]
@@ -78,7 +80,7 @@ class Copier(nn.Module):
             [name.form == "count", name.form == "mass", name.form == "plural", name.kind == "place"] for name in names
         ]
         # All texts share one large direction. The user's names must not move it.
-        centre = vectors[[not name.own for name in names]].mean(dim=0)
+        centre = vectors[: len(learned.names)].mean(dim=0)
         tables = {
             "vectors": F.normalize(vectors - centre) * _TEXT_SCALE,
             "traits": torch.tensor(traits).float(),

@@ -17,10 +17,12 @@ from PIL import Image
 
 import ray_caption
 from cluster.local import ray_nodes
+from ray_caption.artifacts.backbone_files import fetch_backbone
 from tests.manual.commands import SET_UP
 from tests.support.chat_server import chat_server
 from tests.support.emulators import cloud_environment, emulator
 from tests.support.manual import ROOT
+from tests.support.names import write_naming_model, write_siglip
 from tests.support.scenes import scene_bytes, write_photos
 from tests.support.tiny import SIZES, write_backbone
 from tests.support.tiny_vlm import write_vlm

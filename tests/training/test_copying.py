@@ -1,5 +1,6 @@
 """A model that copies names, from `topics` to `caption`. Colours stand for things, and mean vectors for their texts."""
 
+import itertools
 import json
 import random
 import shutil
@@ -26,8 +27,14 @@ from ray_caption.stages import topics
 from tests.support import local
 from tests.support.tiny import SIZES
 
-LEARNED = {"cherry": (220, 20, 20), "frog": (20, 200, 20), "iris": (20, 20, 220), "lemon": (230, 230, 20)}
 UNSEEN = {"orchid": (220, 20, 220), "sea turtle": (20, 220, 220)}
+LEARNED = dict(
+    zip(
+        ["iris", "frog", "fern", "moss", "kelp", "plum", "fig", "lime", "pear", "cherry", "lemon", "rose"],
+        itertools.product((20, 220), (60, 180), (20, 120, 200)),
+        strict=True,
+    )
+)
 NON_PHOTO = {"invoice": (250, 250, 250)}
 COLOURS = LEARNED | UNSEEN | NON_PHOTO
 
@@ -67,7 +74,7 @@ def colour_names(source):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, names = tmp_path_factory.mktemp("copying"), list(LEARNED) * 15
+    folder, names = tmp_path_factory.mktemp("copying"), list(LEARNED) * 6
     source = write_transformer(folder / "backbone")
     rows = [
         (paint(folder / f"train/{number}.png", name, number), f"{'An' if name == 'iris' else 'A'} {name} on the table.")
