@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from ray_caption.batch.scratch import Scratch
 from ray_caption.sources.listing import STAMP, Listing
+from ray_caption.sources.urls import SIGNED_URL
 
 
 class Spool:
@@ -19,7 +20,7 @@ class Spool:
     def __init__(self, scratch: Scratch, listing: Listing) -> None:
         self._scratch, self._listing, self._batches = scratch, listing, iter(listing)
         self.schema = listing.schema.append(pa.field("_row", pa.int64()))
-        compared = ["uri", "source_version", STAMP, "_row", *listing.extras.names]
+        compared = ["uri", "source_version", STAMP, SIGNED_URL, "_row", *listing.extras.names]
         self._compared = pa.schema(map(self.schema.field, compared))
         self.rows, self.is_whole = 0, False
         self._stretches = 0

@@ -22,7 +22,8 @@ from ray_caption.batch.provenance import CHECKSUM, GIVEN_TOPICS, NOTED, checksum
 from ray_caption.errors import InputError
 from ray_caption.sources.listing import STAMP
 from ray_caption.sources.uris import is_url
-from ray_caption.storage.tables import TRANSIENT_ERRORS, conform, read_parquet
+from ray_caption.sources.urls import SIGNED_URL
+from ray_caption.storage.tables import TRANSIENT_ERRORS, ErrorKind, conform, read_parquet
 
 Mask = NDArray[np.bool_]
 
@@ -56,7 +57,7 @@ class RowInputs:
     @cached_property
     def written(self) -> pa.Schema:
         """What the comparison needs of each stored row."""
-        flags = [(name, pa.bool_()) for name in ("_redo", "_failed", "_by_fallback")]
+        flags = [(name, pa.bool_()) for name in ("_redo", "_failed", "_denied", "_by_fallback")]
         texts = [(name, pa.string()) for name in ("uri", "source_version")]
         return pa.schema([*texts, ("_part", pa.int32()), *flags, *NOTED, *self.list_columns])
 
@@ -95,6 +96,7 @@ def read_written(part: str, number: int, inputs: RowInputs, stale_before: str, r
         shown = pc.if_else(by_fallback, None, pc.binary_join(rows["topics"], " "))
         columns[GIVEN_TOPICS] = pc.coalesce(notes[GIVEN_TOPICS], shown)
     columns |= {"_part": np.full(len(rows), number, np.int32), "_failed": failed, "_by_fallback": by_fallback}
+    columns["_denied"] = pc.equal(rows["error_kind"], ErrorKind.DENIED.value)
     columns["_redo"] = pc.or_(redo, failed) if retry_failed else redo
     return conform(pa.table(columns), inputs.written)
 
@@ -130,6 +132,9 @@ class Comparison:
         if may_be_same.any():
             may_be_same &= _is_true(pc.equal(_sizes(listed["source_version"]), _sizes(written[CHECKSUM])))
         due = written["_redo"].to_numpy() | changed | (touched & ~may_be_same) | (restamped & failed)
+        denied = _is_true(written["_denied"])
+        if denied.any():  # No signature is stored, so any refused one may have been renewed since.
+            due |= denied & listed[SIGNED_URL].is_valid().to_numpy()
         suspect = (touched | restamped) & ~due
         if self._check_changes is False:
             self.unchecked[Unchecked.TURNED_OFF] += int((suspect & ~touched).sum())

@@ -12,8 +12,9 @@ from ray_caption.progress import log
 from ray_caption.sources.folders import Skipped
 from ray_caption.sources.list_formats import TEXT_LIST_SUFFIXES, is_text_table, read_rows
 from ray_caption.sources.photo_columns import MAY_BE_SEVERAL, find_photo_column, photos_in
+from ray_caption.sources.token_names import TokenNames
 from ray_caption.sources.uris import file_uri, is_url, member_uri, parse_uri
-from ray_caption.sources.urls import SIGNED_URL, url_uri
+from ray_caption.sources.urls import SIGNED_URL, url_uri, with_scheme
 from ray_caption.storage import files
 
 LIST_SUFFIXES = (*TEXT_LIST_SUFFIXES, ".gz", ".parquet")
@@ -73,6 +74,14 @@ def read_entries(path: str, skipped: Skipped | None = None, image_column: str | 
 
 
 def _entries(path: str, skipped: Skipped | None, image_column: str | None, every_photo: bool) -> Iterator[Entries]:
+    tokens = TokenNames(lambda: (each.signed_urls for each in _spelled_entries(path, None, image_column, True)))
+    for each in _spelled_entries(path, skipped, image_column, every_photo):
+        yield each._replace(uris=tokens.told_apart(each.uris, each.signed_urls))
+
+
+def _spelled_entries(
+    path: str, skipped: Skipped | None, image_column: str | None, every_photo: bool
+) -> Iterator[Entries]:
     spell, column, may_warn = _speller(files.parent(path)), None, skipped is not None
     try:
         for batch in read_rows(path, skipped, image_column):
@@ -84,6 +93,7 @@ def _entries(path: str, skipped: Skipped | None, image_column: str | None, every
             elif further and may_warn:
                 may_warn = False
                 log.warning("some rows of %s name several photos, and each stands for its first", path)
+            entries = list(map(with_scheme, entries))
             uris = list(map(spell, entries))
             # Most entries of a large list are local paths, which the first test rules out cheaply.
             signed = [

@@ -9,6 +9,7 @@ from ray_caption.artifacts.batch_run import BatchRun
 from ray_caption.artifacts.caption_output import add_columns_to_parts, warn_of_foreign_files
 from ray_caption.artifacts.exported_files import ExportedFiles
 from ray_caption.artifacts.recipe import ModelChoice, Recipe, warn_of_upper_bound
+from ray_caption.artifacts.url_migration import respell_urls
 from ray_caption.batch.devices import check_precision
 from ray_caption.batch.fallback import FallbackPass
 from ray_caption.batch.indexes import index_containers
@@ -103,6 +104,8 @@ def _open_output(
     update = decide_update(folder, settings, listing)
     if update.old_rows is OldRows.NONE:
         update.save_recipe()  # At once, so that a rerun knows its model even after a kill while listing.
+    if update.old_rows is OldRows.KEPT and update.old_recipe and update.old_recipe.has_earlier_uris:
+        respell_urls(update.table, listing.sources, confirm_lock)
     if update.old_rows is OldRows.KEPT and settings.moved_from:
         old, new = move_rows(
             update.table, settings.moved_from, listing.sources, update.run_id, update.recipe.stale_before, confirm_lock
