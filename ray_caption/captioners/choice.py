@@ -114,4 +114,4 @@ def _load_trained(names: list[str], named: bool, stored: ModelChoice | None, out
 
 
 def _is_replaced(name: str, model_id: str) -> bool:
-    return name in bundled_models() and load_model(name).id != model_id
+    return name in (STARTER_MODEL, *bundled_models()) and load_model(name).id != model_id

@@ -42,7 +42,7 @@ def read_names(path: str) -> dict[str, int]:
     """Each name with its line's number. Of names that differ only in capitals or spaces, the first stays."""
     resolved = files.resolve(path)
     if files.stat(resolved) is None:
-        raise InputError(f"There is no file {path}. --names takes a text file with one name on each line.")
+        raise InputError(f"There is no file {path}. `names` takes a text file with one name on each line.")
     found: dict[str, tuple[str, int]] = {}
     for number, line in enumerate(read_lines(resolved), start=1):
         name = " ".join(line.split())
