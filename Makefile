@@ -39,6 +39,7 @@ BACKBONES := timm/resnet50.a1_in1k google/siglip-base-patch16-224
 backbone: $(INSTALLED)
 	for name in $(BACKBONES); do \
 		$(BIN)/python -c "from ray_caption.artifacts.backbone_files import fetch_backbone; fetch_backbone('$$name')" || exit 1; done
+	$(BIN)/python -c "from ray_caption.artifacts.backbone_files import read_backbone_file as read; read('$(lastword $(BACKBONES))', 'tokenizer.json')"
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

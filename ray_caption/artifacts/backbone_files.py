@@ -86,18 +86,18 @@ def fetch_backbone(name: str, size: int | None = None, grid: int | None = None) 
     if files.is_folder(files.resolve(name)):
         name = files.resolve(name)
     try:
-        config = json.loads(_read(name, _CONFIG))
+        config = json.loads(read_backbone_file(name, _CONFIG))
         if "pretrained_cfg" in config:
             architecture, arguments, inputs = config["architecture"], config.get("model_args", {}), _timm_inputs(config)
             if size not in (None, inputs.size) and config["pretrained_cfg"].get("fixed_input_size"):
                 arguments |= {"img_size": size}
         elif transformers_format.is_supported(config):
-            inputs = _transformers_inputs(json.loads(_read(name, _PREPROCESSOR)))
+            inputs = _transformers_inputs(json.loads(read_backbone_file(name, _PREPROCESSOR)))
             architecture = transformers_format.ARCHITECTURE
             arguments = transformers_format.timm_arguments(config) | {"img_size": size or inputs.size}
         else:
             raise ValueError
-        weights = _read(name, _WEIGHTS)
+        weights = read_backbone_file(name, _WEIGHTS)
         spec = BackboneSpec(
             name=name,
             sha256=hashlib.sha256(weights).hexdigest(),
@@ -140,7 +140,7 @@ def fetch_pinned_backbone(spec: BackboneSpec) -> BackboneFiles:
 
 
 def _read_pinned(spec: BackboneSpec) -> bytes:
-    weights = _read(spec.name, _WEIGHTS)
+    weights = read_backbone_file(spec.name, _WEIGHTS)
     if hashlib.sha256(weights).hexdigest() != spec.sha256:
         raise InputError(
             f"The backbone {spec.name} has changed since this model was trained on it. "
@@ -153,7 +153,8 @@ def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not files.is_folder(files.resolve(name))
 
 
-def _read(name: str, file: str) -> bytes:
+def read_backbone_file(name: str, file: str) -> bytes:
+    """From its folder, the mirror or the hub."""
     if not is_hub_name(name):
         if not files.is_folder(files.resolve(name)):
             raise InputError(f"The backbone {name} is neither a folder nor a hub name such as timm/resnet50.a1_in1k.")

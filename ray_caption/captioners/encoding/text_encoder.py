@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from ray_caption.artifacts.backbone_files import BackboneSpec, _read
+from ray_caption.artifacts.backbone_files import BackboneSpec, read_backbone_file
 from ray_caption.errors import InputError
 from ray_caption.progress import meter
 from ray_caption.storage.local_cache import cache_folder
@@ -27,7 +27,7 @@ class TextEncoder:
     """Turns texts into unit vectors. They are cached on disk, and the network is loaded only for a new text."""
 
     def __init__(self, spec: BackboneSpec) -> None:
-        config = json.loads(_read(spec.name, "config.json"))
+        config = json.loads(read_backbone_file(spec.name, "config.json"))
         if config.get("model_type") != "siglip":
             raise InputError(
                 f"The backbone {spec.name} has no text encoder, so it cannot match names to images. "
@@ -68,7 +68,7 @@ class TextEncoder:
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
         try:
-            tokenizer = Tokenizer.from_buffer(_read(self._spec.name, "tokenizer.json"))
+            tokenizer = Tokenizer.from_buffer(read_backbone_file(self._spec.name, "tokenizer.json"))
         except FileNotFoundError:
             raise InputError(f"The backbone {self._spec.name} has no tokenizer.json. Copy its own there.") from None
         tokenizer.no_padding()
@@ -84,7 +84,7 @@ class TextEncoder:
 
         from ray_caption.models.compat import cpu_has_bfloat16
 
-        data = _read(self._spec.name, "model.safetensors")
+        data = read_backbone_file(self._spec.name, "model.safetensors")
         if hashlib.sha256(data).hexdigest() != self._spec.sha256:
             raise InputError(
                 f"The text encoder of {self._spec.name} is not the one that this model was made with. "

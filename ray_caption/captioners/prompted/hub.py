@@ -1,7 +1,6 @@
 """`hf:NAME`: a vision-language model of `transformers`, from the Hugging Face hub or from a folder."""
 
 import hashlib
-import importlib.util
 from pathlib import Path
 
 from ray_caption.artifacts.backbone_files import is_hub_name
@@ -25,7 +24,6 @@ class HubCaptioner(PromptedCaptioner):
 
     @classmethod
     def find_revision(cls, name: str, pinned: str | None) -> str:
-        require_transformers(name)
         source = name.removeprefix("hf:")
         if Path(source, "config.json").is_file():
             return _hash_of_folder(Path(source))
@@ -48,7 +46,6 @@ class HubCaptioner(PromptedCaptioner):
         return "bfloat16" if device == "cuda" else "auto"
 
     def answerer(self, device: DeviceConfig) -> Answerer:
-        require_transformers(self.recipe.name)
         from ray_caption.captioners.prompted.generation import Generator
 
         return Generator(self._local_folder(), self.recipe, device)
@@ -65,11 +62,6 @@ class HubCaptioner(PromptedCaptioner):
             return snapshot_download(repository, revision=self.recipe.revision, allow_patterns=list(MODEL_FILES))
         except Exception as error:  # The hub's errors have no common base.
             raise _not_fetched(source, error) from error
-
-
-def require_transformers(name: str) -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise InputError(f"{name} needs transformers on every node. Install it with: pip install 'ray-caption[hf]'")
 
 
 def _commit_on_hub(repository: str, revision: str | None) -> str:
