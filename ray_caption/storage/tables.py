@@ -119,7 +119,7 @@ def is_ours(path: str) -> bool:
 
 
 def _check_seal(path: str, data: bytes) -> None:
-    """An earlier release wrote no seal. One for another length was copied along by a tool that rewrote the file."""
+    """A file without a seal passes. So does one sealed at another length, which another tool has rewritten."""
     seal = _SEAL.match(data, max(0, data.rfind(b" crc32=") - len(b"bytes=000000000000")))
     if seal and int(seal[1]) == len(data):
         unsealed = data[: seal.start()] + _BLANK_SEAL + data[seal.end() :]
