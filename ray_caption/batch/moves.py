@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 import pyarrow as pa
 
 from ray_caption.batch.plan import Plan
-from ray_caption.batch.provenance import CHECKSUM, GIVEN_TOPICS, checksums, forget_notes, read_notes, save_notes
+from ray_caption.batch.provenance import GIVEN_TOPICS, checksums, forget_notes, read_notes, save_notes
 from ray_caption.errors import InputError
+from ray_caption.images.loading import CHECKSUM
 from ray_caption.progress import counted, log
 from ray_caption.sources.finding import Source
 from ray_caption.sources.listing import STAMP, look_up

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_caption.batch.devices import ActorNeeds, DeviceConfig
-from ray_caption.batch.provenance import load_with_checksums
 from ray_caption.batch.staging import Staging
 from ray_caption.config.settings import BatchSettings, UrlSettings
 from ray_caption.images.formats import DecodeOptions, ImageFormat
@@ -82,10 +81,9 @@ class ImageWork:
     def loader(self, block_rows: int, loaders: int = 1) -> Callable[[pa.Table], Iterator[pa.Table]]:
         """From a task's items to blocks of images. It does not hold the model, so it is small to send."""
         urls = self.urls and self.urls.shared_by(loaders)
-        load = functools.partial(
+        return functools.partial(
             load_blocks, options=self.decode_options, settings=self.settings, rows_each=block_rows, urls=urls
         )
-        return functools.partial(load_with_checksums, load)
 
 
 class BlockPredictor:

@@ -4,13 +4,14 @@ Each part has a file of notes in `_provenance/`. A row without a note, as from a
 The notes are written before their part. So a note with a later `run_id` than its row shows a kill between the two.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_caption.errors import DamagedFileError
+from ray_caption.images.loading import CHECKSUM
 from ray_caption.sources.containers.index import content_version
 from ray_caption.sources.listing import STAMP
 from ray_caption.sources.uris import parse_uri
@@ -18,7 +19,7 @@ from ray_caption.storage import files
 from ray_caption.storage.tables import conform, read_parquet, write_parquet
 from ray_caption.storage.threads import map_ahead
 
-CHECKSUM, GIVEN_TOPICS = "_checksum", "_given_topics"
+GIVEN_TOPICS = "_given_topics"
 NOTED = pa.schema([(STAMP, pa.int64()), (CHECKSUM, pa.string()), (GIVEN_TOPICS, pa.string())])
 _NOTES = pa.schema([("uri", pa.string()), ("run_id", pa.string()), *NOTED])
 _READS_AT_ONCE = 8
@@ -78,13 +79,3 @@ def checksums(uris: Sequence[str], stamps: Sequence[int | None]) -> Iterator[str
         return None
 
     return map_ahead(checksum, zip(uris, stamps, strict=True), _READS_AT_ONCE)
-
-
-def load_with_checksums(load: Callable[[pa.Table], Iterator[pa.Table]], items: pa.Table) -> Iterator[pa.Table]:
-    """`load`, with the checksum of each local photo that was decoded. The system's cache still has its bytes."""
-    for block in load(items):
-        found: Sequence[str | None] = [None] * len(block)
-        if STAMP in block.column_names and block[STAMP].null_count < len(block):
-            stamps = pc.if_else(block["error"].is_null(), block[STAMP], None)
-            found = list(checksums(block["uri"].to_pylist(), stamps.to_pylist()))
-        yield block.append_column(CHECKSUM, pa.array(found, pa.string()))

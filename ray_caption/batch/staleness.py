@@ -18,8 +18,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ray_caption.batch.provenance import CHECKSUM, GIVEN_TOPICS, NOTED, checksums, read_notes
+from ray_caption.batch.provenance import GIVEN_TOPICS, NOTED, checksums, read_notes
 from ray_caption.errors import InputError
+from ray_caption.images.loading import CHECKSUM
 from ray_caption.sources.listing import STAMP
 from ray_caption.sources.uris import is_url
 from ray_caption.sources.urls import SIGNED_URL

@@ -16,16 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_caption.batch.plan import DONE, NEW, Backlog
-from ray_caption.batch.provenance import (
-    CHECKSUM,
-    GIVEN_TOPICS,
-    NOTED,
-    forget_notes,
-    notes_folder,
-    save_notes,
-    without_uris,
-)
+from ray_caption.batch.provenance import GIVEN_TOPICS, NOTED, forget_notes, notes_folder, save_notes, without_uris
 from ray_caption.batch.staging import STAGED
+from ray_caption.images.loading import CHECKSUM
 from ray_caption.sources.listing import STAMP
 from ray_caption.storage import files
 from ray_caption.storage.tables import TRANSIENT_ERRORS, ErrorKind, conform, read_parquet

@@ -13,7 +13,9 @@ from ray_caption.errors import DamagedFileError, TemporaryError
 from ray_caption.images.decoding import TooManyPixelsError
 from ray_caption.images.decoding_process import DecodingCrashedError, DecodingProcess, decoding_process
 from ray_caption.images.formats import DecodeOptions, ImageFormat
+from ray_caption.sources.containers.index import content_version
 from ray_caption.sources.downloads import HostError, PrivateAddressError
+from ray_caption.sources.listing import STAMP
 from ray_caption.sources.reading import PLANNED, as_items, read_items
 from ray_caption.sources.uris import MEMBER_SCHEMES
 from ray_caption.storage.filesystem import FileTooLargeError, NoCredentialsError
@@ -23,12 +25,14 @@ Images = NDArray[np.uint8] | list[bytes]
 """A batch of decoded images: pixels of the shape (images, size, size, 3), or JPEGs."""
 READ_SECONDS, DECODE_SECONDS = "_read_seconds", "_decode_seconds"
 """Columns of a block: its wait for storage and its time in the decoder, per image."""
+CHECKSUM = "_checksum"
+"""A column of a block: the checksum of each local photo that was decoded."""
 
 
 def load_blocks(
     items: pa.Table, options: DecodeOptions, settings: BatchSettings, rows_each: int, urls: UrlSettings | None = None
 ) -> Iterator[pa.Table]:
-    """Read and decode. Adds `_image`, `error` and `error_kind`, and the `source_version` that was really read."""
+    """Read and decode. Adds `_image`, `error`, `error_kind`, CHECKSUM, and the `source_version` that was read."""
     decoder = decoding_process(options, settings.decode_seconds)
     contents = read_items(items, settings.reads_in_flight, settings.max_bytes, urls)
     unchecked_members = _unchecked_members(items)
@@ -37,9 +41,10 @@ def load_blocks(
     for start in range(0, len(items), rows_each):
         block = items.slice(start, rows_each)
         block = block.select([name for name in block.column_names if name == "uri" or name not in PLANNED.names])
+        stamps = block[STAMP].to_pylist() if STAMP in block.column_names else [None] * len(block)
         images, outcomes = [], []
         started, waited = time.monotonic(), 0.0
-        for _ in range(len(block)):
+        for stamp in stamps:
             asked = time.monotonic()
             (data, version), is_unchecked_member = next(contents), next(unchecked_members)
             waited += time.monotonic() - asked
@@ -49,8 +54,11 @@ def load_blocks(
             # A failure without a version replaces no caption, and is tried again once a listing has a version.
             if kind == ErrorKind.MISSING or (kind and is_unchecked_member):
                 version = None
-            outcomes.append((version, kind, error and error.encode(errors="backslashreplace").decode()))
-        for name, values in zip(("source_version", "error_kind", "error"), zip(*outcomes, strict=True), strict=True):
+            # Only a local file has a stamp. Any other photo's version follows its content already.
+            checksum = content_version(data) if isinstance(data, bytes) and stamp is not None and not kind else None
+            outcomes.append((version, kind, error and error.encode(errors="backslashreplace").decode(), checksum))
+        names = ("source_version", "error_kind", "error", CHECKSUM)
+        for name, values in zip(names, zip(*outcomes, strict=True), strict=True):
             block = block.append_column(name, pa.array(values, pa.string()))
         for name, seconds in {READ_SECONDS: waited, DECODE_SECONDS: time.monotonic() - started - waited}.items():
             block = block.append_column(name, pa.repeat(seconds / len(block), len(block)))

@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import zipfile
+import zlib
 
 import pandas as pd
 import pyarrow as pa
@@ -211,6 +212,15 @@ def test_swapped_files_of_equal_size_and_time_are_noticed(run, photos, listed, o
     swap(photos / "1.bmp", photos / "2.bmp")
     assert run(source).succeeded == 2
     assert reds(out) == [0, 2, 1, 3]
+
+
+def test_a_photo_is_read_once_for_its_caption_and_its_checksum(run, photos, out, monkeypatch):
+    read, real = [], files.read
+    monkeypatch.setattr(files, "read", lambda path, *limit: read.append(path) or real(path, *limit))
+    run(photos)
+    assert sorted(files.name(path) for path in read if path.endswith(".bmp")) == ["0.bmp", "1.bmp", "2.bmp", "3.bmp"]
+    notes = pd.read_parquet(out / "_provenance").sort_values("uri")
+    assert list(notes["_checksum"]) == [f"{len(red(n))}-{zlib.crc32(red(n)):08x}" for n in range(4)]
 
 
 def test_a_damaged_file_in_a_photos_place_does_not_keep_its_caption(run, photos, out):
