@@ -1,5 +1,8 @@
 """How long a rerun takes to find the 1% of new images in a list, against a made-up output of 20 million rows.
 
+The photos do not exist, so it runs with `check_changes=False`. By default, a rerun also asks the file system for each
+photo's version and compares it, which this leaves out.
+
 python -m benchmarks.rerun
 """
 
@@ -55,7 +58,9 @@ def find_new(folder: Path, rows: int) -> None:
             found = pa.concat_tables(plan.pending_items(4096))["uri"].to_pylist()
             sys.exit(found != uris(np.arange(rows // 100) * NEW_EVERY))
 
-    settings = CaptionSettings(input=folder / "list.parquet", output=folder / "out", model=folder / "model0")
+    settings = CaptionSettings(
+        input=folder / "list.parquet", output=folder / "out", model=folder / "model0", check_changes=False
+    )
     run_caption(settings, PlanChecker())
     sys.exit("no new images were found")
 
