@@ -200,6 +200,7 @@ def export(
     join: Annotated[
         str | None, Option(metavar="TABLE", help="Write this list's own rows, each with its photo's caption.")
     ] = None,
+    image_column: ImageColumn = None,
     min_confidence: Annotated[
         float | None,
         Option(
@@ -209,6 +210,7 @@ def export(
     search: Annotated[str | None, Option(metavar="WORDS", help="Only captions that have all these words.")] = None,
     sentence_case: Annotated[bool, Option("--sentence-case", help="Add a capital and a full stop.")] = False,
     short_names: Annotated[bool, Option("--short-names", help="For xmp: write a.xmp, not a.jpg.xmp.")] = False,
+    keep_noai: Annotated[bool, Option("--keep-noai", help="In a training set, keep photos tagged noai.")] = False,
     allow_private_urls: AllowPrivateUrls = False,
     overwrite: Annotated[
         bool,
@@ -219,6 +221,7 @@ def export(
     """Write captions as other tools want them."""
     flags: dict[str, Any] = {"since": since, "join": join, "min_confidence": min_confidence, "search": search}
     flags |= {"sentence_case": sentence_case, "short_names": short_names, "allow_private_urls": allow_private_urls}
+    flags |= {"image_column": image_column, "keep_noai": keep_noai}
     rows = ray_caption.export(output, format, dest, overwrite=overwrite, **flags)
     log.info("Exported %s%s", counted(rows, "row"), f" to {dest}" if dest else "")
 

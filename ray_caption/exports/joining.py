@@ -76,13 +76,13 @@ class JoinedColumns(NamedTuple):
     """Ours, without any `generated_` before their names."""
 
 
-def joined_columns(path: str, output: pa.Schema, as_text: bool) -> JoinedColumns:
+def joined_columns(path: str, image_column: str | None, output: pa.Schema, as_text: bool) -> JoinedColumns:
     """Ours get `generated_` before their names if the table has one of those names. CSV wants keywords `as_text`."""
     if not (files.stat(path) or files.is_folder(path)):
         raise InputError(f"{path} does not exist.")
     if files.is_folder(path) or files.suffix(path) not in LIST_SUFFIXES:
-        raise InputError(f"{path} is not a table to join. Name a list of photos: a .csv, .tsv, .txt or .parquet file.")
-    first = next(read_entries(path), None)
+        raise InputError(f"{path} is not a table to join. Name a list of photos: .csv, .tsv, .txt, .jsonl or .parquet.")
+    first = next(read_entries(path, image_column=image_column), None)
     if first is None:
         raise InputError(f"{path} has no rows.")
     # pandas gives the same names to columns that have none.
@@ -97,7 +97,9 @@ def joined_columns(path: str, output: pa.Schema, as_text: bool) -> JoinedColumns
     return JoinedColumns(pa.schema([*own, *added]), first.rows.column_names, ours)
 
 
-def join_captions(path: str, columns: JoinedColumns, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def join_captions(
+    path: str, image_column: str | None, columns: JoinedColumns, parts: Iterable[pa.Table]
+) -> Iterator[pa.Table]:
     """Every row of the table, in its order, with its caption or the reason for none."""
     respell, matched, column = Respeller(), 0, ""
     # SQLite has no lists, so they pass through it as JSON.
@@ -106,7 +108,7 @@ def join_captions(path: str, columns: JoinedColumns, parts: Iterable[pa.Table]) 
         meter("Joining", None, "rows") as shown,
         lookup_of(map(_outcomes, parts), pa.schema([("uri", pa.string()), *stored])) as captions,
     ):
-        for entries in read_entries(path, Skipped()):
+        for entries in read_entries(path, Skipped(), image_column):
             found, column = _find(captions, entries, respell), columns.schema.names[entries.column]
             matched += len(found) - found["uri"].null_count
             no_row = pc.if_else(entries.uris.is_null(), _NO_PHOTO, _NOT_CAPTIONED)
@@ -117,19 +119,19 @@ def join_captions(path: str, columns: JoinedColumns, parts: Iterable[pa.Table]) 
             shown.update(shown.done + len(found))
     if not matched:
         log.warning(
-            "the column %s of %s names no photo of this output. If another column has the photos, rename it to uri. "
-            "Relative paths start from the table's folder",
+            "the column %s of %s names no photo of this output. If another column has the photos, name it in "
+            "`image_column`. Relative paths start from the table's folder",
             column,
             path,
         )
 
 
-def listed_rows(path: str, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def listed_rows(path: str, image_column: str | None, parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """The rows whose photos the table names, each with the signature that its URL has there."""
     respell = Respeller()
     entries = (
         pa.table({"uri": _as_spelled(each["uri"].to_pylist(), respell), SIGNED_URL: each[SIGNED_URL]})
-        for each in read_list(path)
+        for each in read_list(path, image_column=image_column)
     )
     with lookup_of(entries, pa.schema({"uri": pa.string(), SIGNED_URL: pa.string()})) as listed:
         for part in parts:

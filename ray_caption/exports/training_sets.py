@@ -20,6 +20,7 @@ from ray_caption.images.decoding_process import DecodingCrashedError, decoding_p
 from ray_caption.images.formats import BoundedJpeg
 from ray_caption.images.loading import read_failure
 from ray_caption.progress import counted, log, meter
+from ray_caption.sources.downloads import OptedOutError
 from ray_caption.sources.folders import Skipped
 from ray_caption.sources.reading import Content, read_items
 from ray_caption.storage.documents import fingerprint
@@ -128,7 +129,9 @@ def _samples(parts: Iterable[pa.Table], urls: UrlSettings, left_out: Skipped) ->
 
 def _photo(row: dict[str, Any], content: Content, left_out: Skipped) -> tuple[str, bytes] | None:
     uri = row["uri"]
-    if not isinstance(content.data, bytes):
+    if isinstance(content.data, OptedOutError):
+        left_out.add("served with X-Robots-Tag: noai (`keep_noai=True` keeps them)", uri)
+    elif not isinstance(content.data, bytes):
         kind, error = read_failure(content.data)
         if kind == ErrorKind.UNREACHABLE:
             raise TemporaryError(f"Storage did not answer for {uri}. Run the export again.")

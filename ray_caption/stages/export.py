@@ -35,11 +35,13 @@ def export(
     since: str | int | None = None,
     overwrite: bool = False,
     join: files.PathLike | None = None,
+    image_column: str | None = None,
     min_confidence: float | None = None,
     search: str | None = None,
     sentence_case: bool = False,
     short_names: bool = False,
     allow_private_urls: bool = False,
+    keep_noai: bool = False,
 ) -> int:
     """Write an output's captions in another format, one part at a time.
 
@@ -53,12 +55,14 @@ def export(
             in sidecars.
         join: A list of photos. A table's format then has this list's own rows, each with its caption or the reason
             for none. Any other format has only the photos that it names, and fetches URLs with its signatures.
+        image_column: The column of `join` that names the photos. By default it is chosen as `caption` chooses it.
         min_confidence: Leave out less confident captions, and error rows. Sidecars and training sets leave out the
             doubtful ones by default, and 0 keeps them.
         search: Only captions that have all of these words.
         sentence_case: Give each caption a capital and a full stop.
         short_names: Name an XMP sidecar `a.xmp`, not `a.jpg.xmp`.
         allow_private_urls: Let a format that holds photos fetch them from private addresses too.
+        keep_noai: Let a training set have photos that are served with `X-Robots-Tag: noai` or `noimageai`.
 
     Returns:
         The number of rows written.
@@ -70,12 +74,14 @@ def export(
     format = format or format_for(os.fspath(dest or ""))
     if format not in FORMATS:
         raise InputError(f"There is no format {format}. Use one of: {', '.join(FORMATS)}.")
+    if image_column and join is None:
+        raise InputError("`image_column` names a column of the table to join, so it needs `join`.")
     table, recipe = open_output(output)
     target = files.resolve_writable(dest) if dest is not None else None
     if target and files.is_under(target, table.folder):
         raise InputError(f"{dest} is inside the output, where Parquet readers would trip over it. Export elsewhere.")
     selection = Selection(_first_run_after(table, since), min_confidence, search, sentence_case)
-    urls = UrlSettings(allow_private_urls=allow_private_urls)
+    urls = UrlSettings(allow_private_urls=allow_private_urls, skip_noai=format in TRAINING_SETS and not keep_noai)
     teachers = [choice.describe_names() for choice in recipe.choices]
     is_delivery = format in (*SIDECARS, *TRAINING_SETS)
     rows: Iterable[pa.Table]
@@ -90,16 +96,16 @@ def export(
 
     if join is not None:
         catalogue = files.resolve(join)
-        columns = joined_columns(catalogue, table.schema, as_text=format == "csv")
+        columns = joined_columns(catalogue, image_column, table.schema, as_text=format == "csv")
         if format in TABLE_FORMATS:
             _check_join(catalogue, target, selection)
-            joined = join_captions(catalogue, columns, selection.marked_rows(table))
+            joined = join_captions(catalogue, image_column, columns, selection.marked_rows(table))
             write_own_csv = functools.partial(write_csv, own_headings=columns.own_headings)
             write = write_own_csv if format == "csv" else WRITERS[format]
             # `prepare` would read the table's own captions, if it has any.
             has_own_captions = "caption" in (heading.strip().lower() for heading in columns.own_headings)
             return write_file(functools.partial(write, joined, columns.schema), [] if has_own_captions else teachers)
-        rows = listed_rows(catalogue, rows)
+        rows = listed_rows(catalogue, image_column, rows)
     if format in SIDECARS:
         layout = SidecarLayout(table, recipe.input_root, target)
         return write_sidecars(format, rows, layout, teachers, short_names, overwrite)

@@ -54,7 +54,7 @@ OTHER_FLAGS = {
     "urls": [
         ("caption urls.csv -o out --image-column url --allow-private-urls --json", 0, '"succeeded": 3'),
         (
-            "export out --format webdataset --dest shards --min-confidence 0 --allow-private-urls --verbose",
+            "export out --format webdataset --dest set --min-confidence 0 --allow-private-urls --keep-noai --verbose",
             0,
             "Exported 3 rows",
         ),
@@ -62,6 +62,7 @@ OTHER_FLAGS = {
     "export": [
         ("export captions --since 1", 0, "Exported 0 rows"),
         ("export captions --search zebra", 0, "Exported 0 rows"),
+        ("export captions --join unusual.csv --image-column shot -o joined.csv", 0, "Exported 60 rows"),
         ("export captions --format xmp --short-names --min-confidence 0 -o sidecars", 0, "Exported 63 rows"),
         ("cp sidecars/1.xmp mine.csv", None, None),
         ("export captions -o mine.csv", 2, "--overwrite"),

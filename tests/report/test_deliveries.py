@@ -1,6 +1,7 @@
 """The exports that other tools open, each opened by that tool."""
 
 import csv
+import functools
 import io
 
 import pandas as pd
@@ -137,6 +138,36 @@ def test_a_photo_that_was_replaced_on_its_server_is_not_paired_with_the_old_capt
     assert list(read_shards(tmp_path / "set").values()) == [draw_scene(1)[0].tobytes()]
     export(tmp_path / "out", dest=tmp_path / "a.html")
     assert "1 changed since" in caplog.text and "the page lacks 2 photos" in caplog.text
+
+
+@pytest.mark.parametrize("format", ["webdataset", "huggingface"])
+def test_a_training_set_leaves_out_photos_that_opt_out(caption, tmp_path, caplog, format):
+    tags = {"/0.jpg": "noai", "/1.jpg": "noindex", "/2.jpg": "noimageai"}
+    with web_server() as server:
+        server.script = lambda request: (200, {"X-Robots-Tag": tags[request.path]}, scene_bytes(0))
+        (tmp_path / "urls.txt").write_text("".join(f"{server.url}{path}\n" for path in tags))
+        caption(tmp_path / "urls.txt", tmp_path / "out", allow_private_urls=True)
+        run = functools.partial(export, tmp_path / "out", allow_private_urls=True)
+        assert run(format, tmp_path / "set", keep_noai=True) == 3
+        assert run(format, tmp_path / "set") == 1
+        run("html", tmp_path / "a.html")
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "set").iterdir() if path.is_file())
+    assert [path for path in tags if f"{server.url}{path}".encode() in stored] == ["/1.jpg"]
+    assert "2 served with X-Robots-Tag: noai" in caplog.text
+    assert "the page lacks" not in caplog.text
+
+
+def test_a_join_takes_the_column_that_is_named(out, photos, tmp_path):
+    table = photos / "shoes.csv"
+    table.write_text("front,side\n0.jpg,1.jpg\n0.jpg,2.jpg\n")
+    with pytest.raises(InputError, match="front or side.*image_column"):
+        export(out, dest=tmp_path / "joined.csv", join=table)
+    export(out, dest=tmp_path / "joined.csv", join=table, image_column="side")
+    assert list(pd.read_csv(tmp_path / "joined.csv").caption) == [CAPTIONS["1.jpg"], CAPTIONS["2.jpg"]]
+    export(out, "sidecar", join=table, image_column="side")
+    assert sorted(path.name for path in photos.glob("*.txt")) == ["1.txt", "2.txt"]
+    with pytest.raises(InputError, match="needs `join`"):
+        export(out, dest=tmp_path / "rows.csv", image_column="side")
 
 
 def test_the_loose_photos_of_a_mixed_output_get_their_sidecars(caption, photos, tmp_path, caplog):
