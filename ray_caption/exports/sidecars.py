@@ -72,6 +72,7 @@ class _TextSidecars:
         path = (place.short or place.long) + ".txt"
         folder = self._dest or files.parent(path)
         record, name = self._records[folder], path.removeprefix(folder).lstrip("/")
+        name = name.encode(errors="backslashreplace").decode()  # The record is UTF-8, and a file's name need not be.
         existing = _read(path)
         # A file that has the output's own caption is ours too. A release left no record, and neither does a kill.
         is_ours = not existing or record.owns(name, digest_of(existing)) or _says(existing, row.caption)

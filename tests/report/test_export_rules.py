@@ -273,3 +273,12 @@ def test_both_loaders_give_phone_photos_whole_and_upright(caption, tmp_path, mon
     assert [image.size for image in images] == [upright.size] * 10
     assert all(np.abs(np.asarray(image, float) - np.asarray(upright)).mean() < 4 for image in images)
     assert (tmp_path / "phone/plain.jpg").read_bytes() in contents(tmp_path / "huggingface").values()
+
+
+def test_our_sidecar_is_updated_though_its_name_is_not_utf_8(caption, photos, tmp_path):
+    (photos / "0.jpg").rename(photos / os.fsdecode(b"caf\xe9.jpg"))
+    caption(photos, tmp_path / "out")
+    export(tmp_path / "out", "sidecar", min_confidence=0)
+    set_captions(tmp_path / "out", {"caf%E9.jpg": "a better caption"})
+    export(tmp_path / "out", "sidecar", min_confidence=0)
+    assert (photos / os.fsdecode(b"caf\xe9.txt")).read_text() == "a better caption\n"
