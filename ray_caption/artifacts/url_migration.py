@@ -5,7 +5,7 @@ That release kept the fields that it did not know, hashed a token where today's 
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import pyarrow as pa
@@ -66,9 +66,12 @@ def _without_secrets(table: PartTable, read_stored: ReadUris, read_listed: ReadU
                 changing.append((row["error_kind"] is None, row["run_id"], uri, hashed, bare))
     spellings = {spelling for *_, hashed, bare in changing for spelling in (hashed, bare)}
     listed, taken = _among(read_listed, spellings), _among(read_stored, spellings)
+    rows_of = Counter(bare for *_, bare in changing)
     new_uris: dict[str, str | None] = {}
     for *_, uri, hashed, bare in sorted(changing, reverse=True):  # Of one photo's rows, the latest caption goes on.
-        new_uri = bare if hashed not in listed and bare in listed and bare not in taken else hashed
+        # A row of another list must lose its secret now. That list will drop a token that tells no two photos apart.
+        is_lone = uri != hashed and bare == url_uri(uri) and rows_of[bare] == 1
+        new_uri = bare if hashed not in listed and (bare in listed or is_lone) and bare not in taken else hashed
         if new_uri != uri:
             new_uris[uri] = None if new_uri in taken else new_uri
             taken.add(new_uri)

@@ -86,6 +86,14 @@ def test_no_cell_and_no_entry_without_a_scheme_keeps_a_secret(caption, server, t
     assert json.loads(rows.links[0]) == [rows.nested[0][0]["src"]] * 2 == ["https://host.invalid/a.jpg"] * 2
 
 
+def test_an_output_of_the_release_goes_on_with_one_list_at_a_time(run, server, out):
+    lists = [["/a.jpg?key=planted0"], ["/b.jpg?key=planted1", "/c.jpg?key=planted2", "/c.jpg?key=planted3"]]
+    run(*(f"/{number}" for number in range(4)))
+    as_released(out, server, [*lists[0], *lists[1]])
+    assert [run(*paths).planned for paths in lists] == [0, 0]
+    assert len(stored(out)) == 4
+
+
 def test_an_output_of_the_release_goes_on_and_loses_its_secrets(run, server, out):
     def hidden(field):
         return f"{field.partition('=')[0]}=hidden-{fingerprint(field)}"
