@@ -47,6 +47,8 @@ class RowInputs:
 
     list_columns: Sequence[pa.Field] = ()
     """Those that are copied into each row."""
+    has_other_sources: bool = False
+    """Whether some images come from a folder or a container, and so have nulls in all of those."""
     prompt_columns: Sequence[str] = ()
     fallback_prompt_columns: Sequence[str] = ()
     fallback_id: str | None = None
@@ -117,6 +119,8 @@ class Comparison:
         Returns which rows are due, which of them have other inputs than before, and the amendments of the others.
         """
         inputs, failed = self._inputs, written["_failed"].to_numpy()
+        if inputs.has_other_sources and inputs.list_columns:
+            listed = _with_stored_cells(listed, written, [column.name for column in inputs.list_columns])
         edited = {column.name: _differ(listed[column.name], written[column.name]) for column in inputs.list_columns}
         topics = inputs.topics_of(listed["uri"])
         changed = _is_true(pc.not_equal(written[GIVEN_TOPICS], topics))
@@ -195,6 +199,16 @@ def check_repeats(repeats: pa.Table, firsts: pa.Table, inputs: RowInputs) -> Non
                 f"{{{name}}}, and an output has one caption for each photo. Split the list so that no part has a "
                 "photo twice, and give each part an output of its own."
             )
+
+
+def _with_stored_cells(listed: pa.Table, written: pa.Table, names: Sequence[str]) -> pa.Table:
+    """An image that was not found in a list says nothing about its row's list columns, so they stay as they are."""
+    is_bare = np.logical_and.reduce([listed[name].is_null().to_numpy() for name in names])
+    cells = pa.concat_tables([listed.select(names), written.select(names)])
+    cells = cells.take(np.arange(len(listed)) + len(listed) * is_bare)
+    for name in names:
+        listed = listed.set_column(listed.column_names.index(name), name, cells[name])
+    return listed
 
 
 def _is_true(values: pa.ChunkedArray) -> Mask:

@@ -129,6 +129,7 @@ def compare_with_output(plan: Plan, work: CaptionWork, recipe: Recipe) -> None:
     """Tell the plan all that goes into a row, so that it finds the stale ones."""
     inputs = RowInputs(
         list_columns=list(plan.listing.extras),
+        has_other_sources=any(source.kind != "list" for source in plan.listing.sources),
         prompt_columns=_prompt_columns(recipe),
         fallback_prompt_columns=_prompt_columns(recipe.fallback),
         fallback_id=recipe.fallback.model_id if recipe.fallback else None,

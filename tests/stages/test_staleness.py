@@ -16,6 +16,7 @@ from PIL import Image
 
 import ray_caption
 from ray_caption import InputError
+from ray_caption.artifacts.exported_files import ExportedFiles
 from ray_caption.batch.staleness import Comparison, RowInputs
 from ray_caption.cli.results import show_estimate
 from ray_caption.config.parsing import parse
@@ -111,6 +112,15 @@ def test_an_edited_prompt_value_is_captioned_again_and_other_edits_are_copied(ru
     assert column(out, "run_id") == [edited.run_id, edited.run_id, first.run_id]
     ray_caption.export(out, "coco", tmp_path / "coco.json", min_confidence=0)
     assert sorted(each["image_id"] for each in json.loads((tmp_path / "coco.json").read_text())) == [1, 3, 20]
+
+
+def test_a_folder_beside_the_list_does_not_blank_the_lists_columns(run, photos, listed, out):
+    table = listed("path,sku\n0.bmp,a\n1.bmp,b\n")
+    run(table)
+    os.utime(photos / "1.bmp", (2000, 2000))
+    again = run([photos, table])
+    assert (again.succeeded, again.updated) == (2, 0)
+    assert column(out, "sku") == ["a", "b", None, None]
 
 
 def test_cells_of_any_type_follow_their_list_and_then_rest(run, photos, out):
@@ -304,6 +314,16 @@ def test_our_own_training_set_is_skipped_unless_it_is_named(run, photos, out, tm
     again = run(photos)
     assert again.listed == 4 and again.skipped_by_reason["in an exported training set"]
     assert run(photos / "set", output=tmp_path / "other").succeeded == 4
+
+
+@pytest.mark.parametrize(("format", "pattern"), [("webdataset", "*.tar"), ("huggingface", "*/*.bmp")])
+def test_a_training_set_is_known_even_if_its_files_are_listed_before_its_record(run, photos, out, format, pattern):
+    run(photos)
+    ray_caption.export(out, format, photos / "set", min_confidence=0)
+    exported = next((photos / "set").glob(pattern))
+    assert ExportedFiles()(str(exported), str(photos))
+    assert not ExportedFiles()(str(exported), str(photos / "set"))
+    assert not ExportedFiles()(str(photos / "000000.tar"), str(photos.parent))
 
 
 def test_a_dry_run_shows_the_fallbacks_captions(photos, executor, capsys):
