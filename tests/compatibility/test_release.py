@@ -135,7 +135,9 @@ print(json.dumps([*found, list(status["runs"]), list(status["searches"])]))
 
 def test_everything_opens_after_settings_are_deleted_from_the_code(released, tmp_path):
     root = HERE.parents[1]
-    package = shutil.copytree(root / "ray_caption", tmp_path / "ray_caption", ignore=shutil.ignore_patterns("bundled"))
+    package = shutil.copytree(
+        root / "ray_caption", tmp_path / "ray_caption", ignore=shutil.ignore_patterns("weights.*")
+    )
     # One setting each of a decoder, of training, of decoding and of topics.
     for file, names in {
         "decoders.py": ["gate_size"],

@@ -60,6 +60,8 @@ def _read_file(path: str, columns: Columns) -> Dataset:
 
 def _read_folder(folder: str, columns: Columns) -> list[Dataset]:
     nearby = [path for path in files_under(folder, depth=2) if not files.name(path).startswith((".", "_"))]
+    # Parquet readers pass over folders such as a caption output's `_provenance`.
+    nearby = [path for path in nearby if not re.fullmatch(r"/?_[^/]*/[^/]+\.parquet", path.removeprefix(folder))]
     # Beside each shard or folder of photos, img2dataset leaves statistics, and a table that only repeats it.
     shards = {posixpath.splitext(path)[0] for path in nearby if files.suffix(path) == ".tar"}
     downloads = {path.removesuffix("_stats.json") for path in nearby if path.endswith("_stats.json")}
