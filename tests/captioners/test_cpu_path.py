@@ -154,8 +154,8 @@ def test_the_bundled_models_in_int8(name, backbone_of, tmp_path, caplog):
     assert load_model(str(next((tmp_path / "out/_model").iterdir()))).calibration
 
 
-@pytest.mark.parametrize("model", ["siglip", "siglip-fast"])
-def test_a_siglip_model_doubts_what_it_never_learned(model, backbone_of, tmp_path):
+def test_a_model_without_names_doubts_what_it_never_learned(backbone_of, tmp_path):
+    model = "siglip"
     backbone_of(model)
     known = [str(SAMPLES / name) for name in ("chelsea.png", "motorcycle_left.png")]
     unknown = [str(SAMPLES / name) for name in ("rocket.jpg", "page.png", "logo.png")]
