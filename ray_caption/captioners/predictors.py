@@ -3,7 +3,7 @@
 import sys
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from ray_caption.artifacts.backbone_files import BackboneFiles
 from ray_caption.artifacts.model_folder import StoredModel
 from ray_caption.artifacts.name_list import NameList
 from ray_caption.batch.devices import GPU_BATCH, DeviceConfig
-from ray_caption.captioners.cuda import one_ahead
+from ray_caption.captioners.cuda import Replayed, one_ahead
 from ray_caption.captioners.encoding.grid_encoder import GridEncoder, grid_encoder
 from ray_caption.config.settings import DecodingSettings, TopicSettings
 from ray_caption.errors import RayCaptionError
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from ray_caption.datasets.topic_files import GivenTopics
 
 _STORED_TOPICS = TopicSettings().keep
+_MAX_REPLAYED_WORDS = 40
 
 
 def word_lists(words: Sequence[str], indices: Tensor) -> pa.Array:
@@ -212,10 +213,13 @@ class CaptionPredictor(_TorchPredictor):
         self._models = [member.model for member in self._members]
         copier = self._models[0].copier
         self._namer = copier.namer if copier else Namer(name_list).to(self._device) if name_list else None
+        # A graph takes every step up to `max_words`, and sampling looks at its words after each.
+        replays = self._device.type == "cuda" and not decoding.sample and decoding.max_words <= _MAX_REPLAYED_WORDS
+        self._replayed = Replayed(self._results, self._device) if replays else None
 
     def compute(self, by_backbone: ByBackbone, pixels: NDArray[np.uint8], uris: Sequence[str]) -> dict[str, pa.Array]:
         inputs = _Inputs(by_backbone, self._given_topics(uris))
-        results = self._results(inputs, pixels)
+        results = self._replayed(inputs) if self._replayed else self._results(inputs, pixels)
         texts = self._models[0].texts(results.decoded, self._decoding)
         seen = [list(dict.fromkeys(topics)) for topics in self._topics(results.decoded, results.topic_words)]
         confidence = [None] * len(texts) if results.confidence is None else results.confidence.cpu().numpy()
@@ -278,7 +282,8 @@ class CaptionPredictor(_TorchPredictor):
         ids = ([topic_ids(m.vocabulary, own, m.description.settings.topics) for own in ranked] for m in self._models)
         return [torch.tensor(own, device=self._device) for own in ids]
 
-    def _results(self, inputs: _Inputs, pixels: NDArray[np.uint8]) -> _Results:
+    def _results(self, inputs: _Inputs, pixels: Iterable[NDArray[np.uint8]] = ()) -> _Results:
+        """Unless it samples, nothing here waits for the device. So a GPU can record it as a graph."""
         by_backbone = {key: features.grids().to(self._dtype) for key, features in inputs.by_backbone.items()}
         grids = [by_backbone[member.grids_from] for member in self._members]
         evidence = [member.model.topic_evidence(by_backbone.get(member.topics_from)) for member in self._members]

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 Tree = TypeVar("Tree")
 
@@ -31,3 +31,8 @@ def cpu_has_vnni() -> bool:
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
     """Apply a function to every tensor in some nested tuples."""
     return tree_map_only(Tensor, function, tree)
+
+
+def tensors_in(tree: object) -> list[Tensor]:
+    """Every tensor in some nested tuples, in a fixed order."""
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

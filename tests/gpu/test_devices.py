@@ -95,3 +95,15 @@ def test_validation_in_mixed_precision_scores_as_float32_does(trained_work, trai
         for each in (dtype, torch.float32)
     )
     assert types == {dtype, torch.float32} and mixed == pytest.approx(exact, rel=0.05)
+
+
+@pytest.mark.parametrize("device", [on_gpu()])
+def test_a_replayed_search_equals_a_plain_one_at_any_batch_size(tiny_backbone, trained_model, device):
+    parts = [fetch_backbone(str(tiny_backbone))], [load_model(str(trained_model))], DecodingSettings(alternatives=1)
+    replayed, plain = (CaptionPredictor(DeviceConfig(device, "float32"), *parts) for _ in range(2))
+    assert replayed._replayed
+    plain._replayed = None
+    for pixels in (PIXELS, PIXELS[:1], PIXELS[7:], PIXELS[3:6], PIXELS[5:9]):
+        ours, theirs = replayed(pixels), plain(pixels)
+        assert (ours["caption"], ours["alternatives"]) == (theirs["caption"], theirs["alternatives"])
+        assert ours["confidence"].to_pylist() == pytest.approx(theirs["confidence"].to_pylist(), abs=1e-3)

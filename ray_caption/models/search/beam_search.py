@@ -64,7 +64,7 @@ def beam_search(
         tokens[:, :, length] = words
         rows = parents + beams * torch.arange(len(places), device=device)[:, None]
 
-        if device.type == "cpu" or (length + 1) % _GPU_SYNC_INTERVAL == 0:
+        if _may_look_at_scores(device, length):
             # Scores only fall, so an image whose beams are behind its finished captions can leave the batch.
             at_best = scores[:, 0] / max_words**decoding.length_penalty
             going = (at_best > finished.normalised_score(decoding.length_penalty)[:, -1]).nonzero().flatten()
@@ -81,6 +81,12 @@ def beam_search(
     unfinished = Hypotheses(tokens, scores.masked_fill(finished.log_probability[:, :1].isfinite(), IMPOSSIBLE))
     results.tokens[places], results.log_probability[places] = _best(finished, unfinished, decoding)
     return results._replace(tokens=results.tokens.masked_fill(results.log_probability.isinf()[:, :, None], PAD))
+
+
+def _may_look_at_scores(device: torch.device, length: int) -> bool:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return False  # A CUDA graph takes every step, whatever the scores.
+    return device.type == "cpu" or (length + 1) % _GPU_SYNC_INTERVAL == 0
 
 
 def _best(first: Hypotheses, second: Hypotheses, decoding: DecodingSettings) -> Hypotheses:
