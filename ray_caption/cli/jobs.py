@@ -1,4 +1,4 @@
-"""`submit`, and the `jobs` commands that go with it."""
+"""The commands that take a job file, and the `jobs` commands that go with `submit`."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +8,8 @@ from typer import Argument, Option
 
 import ray_caption
 from ray_caption.cli import results
-from ray_caption.cli.options import JobFile, Sets, Verbose
+from ray_caption.cli.messages import json_report
+from ray_caption.cli.options import AsJson, JobFile, Sets, Verbose
 from ray_caption.progress import log
 
 if TYPE_CHECKING:
@@ -23,6 +24,25 @@ Address = Annotated[
     ),
 ]
 JobId = Annotated[str, Argument(metavar="ID", help="As `submit` and `jobs list` print it.")]
+
+
+def run(job: JobFile, as_json: AsJson = False, sets: Sets = None, verbose: Verbose = False) -> None:
+    """Run the stages of a job file. Each does only what is left to do."""
+    from ray_caption.config.job_file import parse_assignment
+
+    with json_report(as_json) as report:
+        on_result = report.setdefault("stages", {}).__setitem__ if as_json else results.show
+        ray_caption.run(job, dict(map(parse_assignment, sets or [])), on_result=on_result)
+
+
+def check(job: JobFile, sets: Sets = None, verbose: Verbose = False) -> None:
+    """Try a job's libraries, images, output and GPU on one node of each kind. Exits with 1 if any has a problem."""
+    from ray_caption.config.job_file import parse_assignment
+
+    problems = ray_caption.check(job, dict(map(parse_assignment, sets or [])))
+    results.show("check", problems)
+    if any(problems.values()):
+        raise typer.Exit(1)
 
 
 def submit(

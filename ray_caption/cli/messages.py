@@ -1,13 +1,15 @@
-"""Messages out, on standard error.
+"""Messages out, on standard error, and errors in a JSON report.
 
 The library writes a setting as Python would, in backticks: `overwrite=True`. Here it becomes what the user would type.
 """
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from ray_caption.cli.results import printable
+from ray_caption.cli.results import printable, show
 from ray_caption.errors import InputError, RayCaptionError, TemporaryError
 from ray_caption.progress import console
 
@@ -34,6 +36,21 @@ def as_our_error(error: RayCaptionError | OSError) -> RayCaptionError:
     mistakes = FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError | FileExistsError
     message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
     return (InputError if isinstance(error, mistakes) else RayCaptionError)(f"{message}.")
+
+
+@contextmanager
+def json_report(asked: bool) -> Iterator[dict[str, Any]]:
+    """Yields a report to fill in. If it was asked for, it is printed with the outcome, also after an error."""
+    report: dict[str, Any] = {}
+    try:
+        yield report
+    except (RayCaptionError, OSError) as error:
+        if asked:
+            ours = as_our_error(error)
+            show("json", {"exit_status": ours.exit_status, "error": str(ours), **report})
+        raise
+    if asked:
+        show("json", {"exit_status": 0, "error": None, **report})
 
 
 def as_typed(message: str, flags: Collection[str]) -> str:
