@@ -10,6 +10,6 @@ RUN sudo apt-get update \
 
 COPY --chown=ray pyproject.toml README.md /tmp/source/
 COPY --chown=ray ray_caption /tmp/source/ray_caption
-# The extras are for hf: models, gs:// and az://.
+# The extras are for gs:// and az://.
 RUN pip install --no-cache-dir "/tmp/source[gcs,azure]" "ray==2.61.0" "torch==2.14.1" "torchvision==0.29.1" \
     && rm -rf /tmp/source

@@ -46,18 +46,35 @@ class Epoch(BaseModel):
     """The part of `seconds` that the first worker spent waiting for input."""
 
 
+class Stretch(BaseModel):
+    """A part of an epoch in which the images were dealt out in one way."""
+
+    workers: int
+    batch_size: int
+    share: float = 0
+    """Of the whole epoch, at the stretch's end."""
+
+    def steps_done(self, steps: int) -> int:
+        return round(self.share * steps)
+
+
 class EpochProgress(BaseModel):
     """Sums over the part of an epoch that is done."""
 
     share: float = 0
+    stretches: list[Stretch] = []  # noqa: RUF012 - pydantic copies defaults
+    """They tell which images are done, whatever the workers and the batch size of the next call."""
     loss: float = 0
     words: float = 0
     reward: float = 0
     seconds: float = 0
 
-    def steps_done(self, steps: int) -> int:
-        """A share carries over to any number of workers and any batch size."""
-        return round(self.share * steps)
+    def stretches_with(self, workers: int, batch_size: int) -> list[Stretch]:
+        """Those so far, and last the one that goes on. Progress without a record of its stretches counts as that."""
+        current = Stretch(workers=workers, batch_size=batch_size)
+        if not self.stretches or (self.stretches[-1].workers, self.stretches[-1].batch_size) == (workers, batch_size):
+            return [*self.stretches[:-1], current.model_copy(update={"share": self.share})]
+        return [*self.stretches, current]
 
 
 class TrainingRun(Document):

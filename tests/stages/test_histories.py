@@ -16,6 +16,7 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
@@ -28,6 +29,8 @@ from tests.support import local
 from tests.support.chat_server import chat_server
 from tests.support.scenes import draw_scene, encode, scene_bytes
 from tests.support.shards import write_tar
+
+pytestmark = [pytest.mark.timeout(0)] if "HISTORIES" in os.environ else []
 
 
 class Checksums:

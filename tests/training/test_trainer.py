@@ -90,6 +90,22 @@ def test_another_batch_size_resumes_at_the_same_share_of_the_epoch(train):
     assert steps == [5, 6]
 
 
+def test_each_image_is_learned_once_in_an_epoch_that_changes_its_batch_size(train, monkeypatch):
+    train_epoch, used = trainer.Trainer.train_epoch, []
+
+    def noted(batches):
+        for images, inputs in batches:
+            used.extend(images.tolist())
+            yield images, inputs
+
+    monkeypatch.setattr(trainer.Trainer, "train_epoch", lambda self, some, plan: train_epoch(self, noted(some), plan))
+    for batch_size, last_step in [(8, 1), (3, 5)]:
+        with pytest.raises(KeyboardInterrupt):
+            train(stop_at(last_step), batch_size=batch_size, checkpoint_minutes=0)
+    train(batch_size=5, epochs=1)
+    assert len(used) == len(set(used)) == 24
+
+
 def test_tensorboard_reads_each_point_once_after_a_resume(train, work):
     with pytest.raises(KeyboardInterrupt):
         train(stop_at(8))

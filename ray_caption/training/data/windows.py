@@ -8,13 +8,14 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ray_caption.artifacts.training_run import Stretch
 from ray_caption.models.devices import to_device
 from ray_caption.storage.threads import map_ahead
 from ray_caption.training.data.stores import Indices, InputStore
@@ -44,7 +45,39 @@ def shuffled_windows(
     return [np.array_split(random.permutation(np.concatenate(window)), len(window)) for window in windows]
 
 
-def skip(windows: list[Window], batches: int) -> list[Window]:
+class EpochPlan(NamedTuple):
+    """What one worker has left to do of an epoch."""
+
+    windows: list[Window]
+    steps: int
+    """Of a whole epoch at this batch size. The windows hold the last of them."""
+
+    @property
+    def steps_done(self) -> int:
+        return self.steps - sum(map(len, self.windows))
+
+
+def plan_epoch(
+    store: InputStore, images: Indices, seed: Sequence[int], stretches: Sequence[Stretch], rank: int
+) -> EpochPlan:
+    """The rest of the last stretch. Each stretch deals out the images that those before it did not reach."""
+
+    def rest_of(stretch: Stretch, left: Indices, rank: int) -> EpochPlan:
+        # Every worker needs an image in every step, so the last few may have to be shared.
+        dealt = np.resize(left, max(len(left), stretch.workers))
+        windows = shuffled_windows(store, dealt, stretch.batch_size, seed, rank, stretch.workers)
+        own_steps = sum(map(len, windows))
+        steps = max(own_steps, round(own_steps * len(images) / len(dealt)))
+        return EpochPlan(_skip(windows, stretch.steps_done(steps) - (steps - own_steps)), steps)
+
+    left = images
+    for stretch in stretches[:-1]:
+        rests = (rest_of(stretch, left, each).windows for each in range(stretch.workers))
+        left = np.unique(np.concatenate([batch for windows in rests for window in windows for batch in window]))
+    return rest_of(stretches[-1], left, rank)
+
+
+def _skip(windows: list[Window], batches: int) -> list[Window]:
     """The windows without their first few batches."""
     starts = itertools.accumulate(map(len, windows), initial=0)
     rests = (window[max(0, batches - start) :] for window, start in zip(windows, starts, strict=False))

@@ -28,12 +28,12 @@ from ray_caption.storage import files
 from ray_caption.training.data.stores import Indices
 from ray_caption.training.data.task import TrainingTask
 from ray_caption.training.data.windows import (
+    EpochPlan,
     TimedReader,
     Window,
     WindowReader,
     ordered_windows,
-    shuffled_windows,
-    skip,
+    plan_epoch,
     stream_batches,
 )
 from ray_caption.training.loop import collectives
@@ -64,13 +64,11 @@ def train_model(task: TrainingTask, reader: WindowReader, device: torch.device, 
     run, settings = trainer.run, task.run.train
     rank, world_size = collectives.rank(), collectives.world_size()
     epochs_left = range(len(run.epochs), min(run.planned_epochs, task.until or run.planned_epochs))
-    plans = [
-        shuffled_windows(task.store, task.training, settings.batch_size, (settings.seed, epoch), rank, world_size)
-        for epoch in epochs_left
-    ]
-    steps_per_epoch = sum(map(len, plans[0])) if plans else 0
-    if plans:
-        plans[0] = skip(plans[0], run.under_way.steps_done(steps_per_epoch))
+    plans = []
+    for epoch in epochs_left:
+        progress = EpochProgress() if plans else run.under_way
+        stretches = progress.stretches_with(world_size, settings.batch_size)
+        plans.append(plan_epoch(task.store, task.training, (settings.seed, epoch), stretches, rank))
     validation = ordered_windows(np.array_split(task.validation, world_size)[rank], VALIDATION_BATCH)
     has_start = task.is_first and bool(settings.start_from)
     validates_start = has_start and not run.epochs and not run.under_way.share
@@ -78,7 +76,7 @@ def train_model(task: TrainingTask, reader: WindowReader, device: torch.device, 
     # One stream serves all the epochs, so the next window is always on its way.
     windows = list(validation) if validates_start else []
     for plan in plans:
-        windows += plan + validation
+        windows += plan.windows + validation
     timed_reader = TimedReader(reader)
     stream = stream_batches(task.store, windows, timed_reader, device)
 
@@ -93,7 +91,7 @@ def train_model(task: TrainingTask, reader: WindowReader, device: torch.device, 
         if run.finished:
             break
         timed_reader.seconds = 0
-        trainer.train_epoch(batches_of(plan), steps_per_epoch)
+        trainer.train_epoch(batches_of(plan.windows), plan)
         cider, validated = validate(trainer.networks, task, batches_of(validation), trainer.validation_dtype)
         trainer.end_epoch(cider, validated, timed_reader.seconds)
         # Rank 0 decides, so that all ranks stop after the same epoch.
@@ -132,12 +130,12 @@ class Trainer:
         start = build_networks(replace(self._task, backbone=None), torch.device("cpu"))
         self._save_model(start.to_stored(self.run.cider_at_start), epoch=0)
 
-    def train_epoch(self, batches: Iterable[tuple[Indices, Tensor]], steps: int) -> None:
-        settings, epoch, networks = self.run.train, len(self.run.epochs), self.networks
+    def train_epoch(self, batches: Iterable[tuple[Indices, Tensor]], plan: EpochPlan) -> None:
+        settings, epoch, networks, steps = self.run.train, len(self.run.epochs), self.networks, plan.steps
         networks.trained.train()
         totals = torch.zeros(2, device=self._device)  # The loss and the words since the last log
         recent: list[tuple[Indices, float]] = []
-        for step, (images, inputs) in enumerate(batches, self.run.under_way.steps_done(steps)):
+        for step, (images, inputs) in enumerate(batches, plan.steps_done):
             # Seeding each step anew makes a resumed run draw what an unbroken one would have.
             random = np.random.default_rng((settings.seed, epoch, step, collectives.rank()))
             torch.manual_seed(int(random.integers(2**62)))
@@ -163,8 +161,11 @@ class Trainer:
         if not (math.isfinite(loss) and self._train_step.weights_are_finite()):
             self._explain_divergence(np.concatenate([images for images, _ in recent]), done, rate)
         reward = float(np.mean(collectives.all_gather([reward for _, reward in recent])))
+        stretches = before.stretches_with(collectives.world_size(), self.run.train.batch_size)
+        stretches[-1].share = done / steps
         self.run.under_way = EpochProgress(
             share=done / steps,
+            stretches=stretches,
             loss=before.loss + loss,
             words=before.words + words,
             reward=before.reward + reward * len(recent) / steps,
