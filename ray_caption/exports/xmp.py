@@ -155,8 +155,10 @@ def _is_default(item: Any) -> bool:
 def _default_item(element: Any) -> Any:
     """The text for no particular language, which comes first. Those in other languages stay."""
     element.text = None
-    items = element[0] if len(element) else etree.SubElement(element, _tag("rdf", "Alt"))
-    for item in filter(_is_default, items):
+    items = element.find("*")  # An element, and not a comment
+    if items is None:
+        items = etree.SubElement(element, _tag("rdf", "Alt"))
+    for item in filter(_is_default, items.iterfind("*")):
         return item
     items.insert(0, etree.Element(_tag("rdf", "li"), {_LANGUAGE: _DEFAULT_LANGUAGE}))
     return items[0]

@@ -4,6 +4,8 @@ python -m tests.support.fuzzing --seconds 120
 """
 
 import argparse
+import copy
+import functools
 import gzip
 import itertools
 import json
@@ -16,13 +18,19 @@ import time
 import zipfile
 from pathlib import Path
 
+from lxml import etree
+
+from ray_caption.captioners.own_names import read_names
 from ray_caption.config.job_file import load_job
 from ray_caption.datasets.annotations import read_datasets
+from ray_caption.datasets.topic_files import read_topics, read_word_list
 from ray_caption.errors import RayCaptionError
+from ray_caption.exports.xmp import merge_xmp
 from ray_caption.sources.containers.index import index_container
 from ray_caption.sources.containers.zips import read_zip_members, zip_members
 from ray_caption.sources.finding import find_sources
 from ray_caption.sources.lists import read_list
+from ray_caption.sources.urls import safe_message
 from tests.support.shards import DEFLATE64, write_tar, zip_bytes
 
 PIECES = [
@@ -127,7 +135,62 @@ def job_case(folder, chance):
     return "job.yaml", mutated(JOB, chance), lambda path: load_job(path, {"train.seed": 1})
 
 
-READERS = {"tar": tar_case, "zip": zip_case, "lists": list_case, "annotations": annotation_case, "job files": job_case}
+def words_case(folder, chance):
+    name, seed, read = chance.choice(
+        [
+            ("names.txt", "Rex\nmonarch butterfly\ncafé\n".encode(), read_names),
+            ("words.txt", b"dog, cat # pets\nball\n", read_word_list),
+            ("topics.csv", b'file,topics\na.jpg,"dog, ball"\nb.jpg,cat\n', read_topics),
+        ]
+    )
+    return name, mutated(seed, chance), read
+
+
+def xmp_case(folder, chance):
+    """Half of the cases are well-formed, with some elements moved, renamed or emptied."""
+    data, _ = merge_xmp(b"", "a dog", ["dog", "ball"], overwrite=False)
+    root = etree.fromstring(data)
+    for _ in range(chance.randint(1, 4)):
+        element, other = chance.choices(list(root.iter(etree.Element)), k=2)
+        chance.choice(
+            [
+                functools.partial(other.append, copy.deepcopy(element)),
+                functools.partial(other.insert, 0, etree.Comment("a note")),
+                functools.partial(other.set, element.tag, "a dog"),
+                functools.partial(setattr, other, "tag", element.tag),
+                functools.partial(setattr, other, "text", "Granny"),
+                other.clear,
+            ]
+        )()
+
+    def read(path):
+        for caption, keywords, overwrite in [("a cat", ["cat"], False), ("a cat", [], True), (None, [], False)]:
+            if merge_xmp(Path(path).read_bytes(), caption, keywords, overwrite)[1] == "unreadable":
+                raise RayCaptionError("It is left alone.")
+
+    return "a.xmp", mutated(data, chance) if chance.random() < 0.5 else etree.tostring(root), read
+
+
+def link_case(folder, chance):
+    seed = b"https://me:pw@a.invalid/1/a.jpg;jsessionid=1?w=1&token=abcdefgh&u=https%3A%2F%2Fb.invalid%3Fsig%3D1#x\n"
+
+    def read(path):
+        list(read_list(path))
+        safe_message(Path(path).read_text(errors="replace"))
+
+    return "urls.txt", mutated(seed * 2, chance), read
+
+
+READERS = {
+    "tar": tar_case,
+    "zip": zip_case,
+    "lists": list_case,
+    "links": link_case,
+    "annotations": annotation_case,
+    "job files": job_case,
+    "names and topics": words_case,
+    "sidecars": xmp_case,
+}
 
 
 def try_case(reader, folder, seed):
