@@ -9,6 +9,7 @@ from ray_caption.artifacts.stored_settings import StoredDecoding
 from ray_caption.config.settings import DEFAULT_MIN_CONFIDENCE
 from ray_caption.progress import log
 from ray_caption.storage.documents import Document, fingerprint
+from ray_caption.text.prompts import prompt_columns
 
 RECIPE_FILE = "_captions.json"
 
@@ -43,6 +44,11 @@ class ModelChoice(BaseModel):
     @property
     def model_id(self) -> str:
         return ensemble_id(self.models)
+
+    @property
+    def prompt_columns(self) -> list[str]:
+        """The list's columns whose values go into the prompt."""
+        return prompt_columns(self.prompted.prompt or "") if self.prompted else []
 
     def describe_names(self) -> str:
         return ", ".join(self.names) or "the starter"

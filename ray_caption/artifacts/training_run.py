@@ -62,7 +62,7 @@ class EpochProgress(BaseModel):
     """Sums over the part of an epoch that is done."""
 
     share: float = 0
-    stretches: list[Stretch] = []  # noqa: RUF012 - pydantic copies defaults
+    stretches: list[Stretch] = []
     """They tell which images are done, whatever the workers and the batch size of the next call."""
     loss: float = 0
     words: float = 0

@@ -6,7 +6,7 @@ That release kept the fields that it did not know, hashed a token where today's 
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,7 +15,7 @@ from ray_caption.progress import counted, log
 from ray_caption.sources.finding import Source
 from ray_caption.sources.lists import read_list
 from ray_caption.sources.uris import is_image_name
-from ray_caption.sources.urls import url_uri
+from ray_caption.sources.urls import MAY_HOLD_A_SECRET, url_uri
 from ray_caption.storage import files
 from ray_caption.storage.tables import PartTable, conform, read_parquet
 
@@ -23,8 +23,8 @@ ReadUris = Callable[[], Iterable[pa.ChunkedArray]]
 _PROCESSING = "x-oss-process="
 
 
-def respell_urls(table: PartTable, sources: Sequence[Source], confirm_lock: Callable[[], None]) -> None:
-    """Each part is one atomic step, so this can be run again after a kill."""
+def respelled_urls(table: PartTable, sources: Sequence[Source]) -> dict[str, str | None]:
+    """The new `uri` of each row that needs one. None for a row that is to go."""
     lists = [source for source in sources if source.kind == "list"]
 
     def read_stored() -> Iterator[pa.ChunkedArray]:
@@ -34,17 +34,24 @@ def respell_urls(table: PartTable, sources: Sequence[Source], confirm_lock: Call
         return (batch["uri"] for each in lists for batch in read_list(each.path, image_column=each.image_column))
 
     if not lists or not any(_matching(read_stored, "^https?://")):
-        return
-    new_uris = _without_secrets(table, read_stored, read_listed) | _with_processing(read_stored, read_listed)
+        return {}
+    return _without_secrets(table, read_stored, read_listed) | _with_processing(read_stored, read_listed)
+
+
+def with_new_uris(rows: pa.Table, new_uris: Mapping[str, str | None]) -> pa.Table:
+    uris = pa.array([new_uris.get(uri, uri) for uri in rows["uri"].to_pylist()], pa.string())
+    return rows.set_column(rows.column_names.index("uri"), "uri", uris).filter(uris.is_valid())
+
+
+def respell_urls(table: PartTable, sources: Sequence[Source], confirm_lock: Callable[[], None]) -> None:
+    """Each part is one atomic step, so this can be run again after a kill."""
+    new_uris = respelled_urls(table, sources)
     if not new_uris:
         return
     for part in table.parts():
         rows = conform(read_parquet(part), table.schema)
-        before = rows["uri"].to_pylist()
-        after = [new_uris.get(uri, uri) for uri in before]
-        if after != before:
-            rows = rows.set_column(rows.column_names.index("uri"), "uri", pa.array(after, pa.string()))
-            rows = rows.filter(rows["uri"].is_valid())
+        if not new_uris.keys().isdisjoint(rows["uri"].to_pylist()):
+            rows = with_new_uris(rows, new_uris)
             confirm_lock()
             if len(rows):
                 table.write_part(part, rows)
@@ -57,7 +64,7 @@ def _without_secrets(table: PartTable, read_stored: ReadUris, read_listed: ReadU
     """The new `uri` of each row that needs one. None for a second row of one photo, under another signature."""
     changing = []
     for part in table.read(["uri", "error_kind", "run_id"]):
-        for row in part.filter(pc.match_substring_regex(part["uri"], r"^https?://.*\?")).to_pylist():
+        for row in part.filter(pc.match_substring_regex(part["uri"], f"^https?://.*({MAY_HOLD_A_SECRET})")).to_pylist():
             uri = row["uri"]
             hashed = url_uri(uri, hash_tokens=True)
             # The hash of a token on a path that names an image is today's, and tells two photos apart.

@@ -59,6 +59,8 @@ class TopicSet(Document):
     scores: dict[str, dict[str, float]]
     lender: Ancestor | None = None
     """The model whose extractor was used as it is."""
+    swaps: list[str] = []  # noqa: RUF012
+    """The runs of `extract` that had found swapped photos by the time that these topics were made."""
 
 
 class _Latest(Document):

@@ -17,27 +17,43 @@ from ray_caption.batch.writer import PartWriter
 from ray_caption.errors import RayCaptionError
 from ray_caption.progress import counted, log
 from ray_caption.storage import files
+from ray_caption.storage.documents import fingerprint
 from ray_caption.storage.tables import TRANSIENT_ERRORS, PartTable, conform, read_parquet, write_parquet
 
-_FAILURES = pa.schema([(name, pa.string()) for name in ("uri", "source_version", "error", "error_kind")])
+_FAILURES = pa.schema([(name, pa.string()) for name in ("uri", "source_version", "error", "error_kind", "asked")])
 
 
 class Failures:
-    """The images that one fallback model could not caption. They keep their first caption, and are not sent again."""
+    """The images that one fallback model could not caption. They keep their first caption.
 
-    def __init__(self, output: str, model_id: str, forget: bool) -> None:
-        self.path = files.join(output, "_fallback", f"{model_id}.parquet")
+    One is sent again only when its photo changes, or a value in its prompt. `asked` is a fingerprint of those values.
+    """
+
+    def __init__(self, output: str, model_id: str, prompt_columns: list[str], forget: bool) -> None:
+        self.path, self.prompt_columns = files.join(output, "_fallback", f"{model_id}.parquet"), prompt_columns
         self._changed = forget and files.stat(self.path) is not None
-        self.rows = read_parquet(self.path) if files.stat(self.path) and not forget else _FAILURES.empty_table()
+        stored = read_parquet(self.path) if files.stat(self.path) and not forget else _FAILURES.empty_table()
+        self.rows = conform(stored, _FAILURES)
 
     def add(self, failed: pa.Table) -> None:
         lasting = failed.filter(pc.invert(pc.is_in(failed["error_kind"], value_set=TRANSIENT_ERRORS)))
-        self.rows = pa.concat_tables([self.rows, conform(lasting, _FAILURES)])
+        noted = lasting.select(_FAILURES.names[:-1]).append_column("asked", self._asked(lasting))
+        self.rows = pa.concat_tables([self.rows, conform(noted, _FAILURES)])
         self._changed |= bool(len(lasting))
 
     def holds(self, rows: pa.Table) -> pa.ChunkedArray:
-        """For each row, whether this very version of its image has failed."""
-        return pc.is_in(_versioned_uris(rows), value_set=_versioned_uris(self.rows).combine_chunks())
+        """For each row, whether this very request has failed. A failure without `asked` stands for any values."""
+        failed = _keys(self.rows, self.rows["asked"].fill_null("")).combine_chunks()
+        whatever_asked = pc.is_in(_keys(rows, ""), value_set=failed)
+        if self.rows["asked"].null_count == len(self.rows):
+            return whatever_asked
+        return pc.or_(whatever_asked, pc.is_in(_keys(rows, self._asked(rows)), value_set=failed))
+
+    def _asked(self, rows: pa.Table) -> pa.Array:
+        if not self.prompt_columns:
+            return pa.nulls(len(rows), pa.string())
+        values = rows.select(self.prompt_columns).to_pylist()
+        return pa.array([fingerprint(*map(str, row.values())) for row in values], pa.string())
 
     def save(self) -> None:
         if self._changed:
@@ -51,7 +67,8 @@ class Selection:
     def __init__(self, table: PartTable, recipe: Recipe, fallback_id: str, failures: Failures) -> None:
         self._recipe, self._fallback_id, self._failures = recipe, fallback_id, failures
         self._confidence = confidence_column(table.schema)
-        self.columns = ["uri", "source_version", "error_kind", "model_id", "run_id", self._confidence]
+        own = ["uri", "source_version", "error_kind", "model_id", "run_id", self._confidence]
+        self.columns = list(dict.fromkeys([*own, *failures.prompt_columns]))
         self.sent_earlier = self.failed_earlier = 0
         captioned, ranks = 0, [np.empty(0, np.float32)]
         for rows in table.read(self.columns):
@@ -100,7 +117,9 @@ class FallbackPass(Pass):
     ) -> None:
         assert recipe.fallback is not None
         table, model_id = plan.backlogs[0].target.table, recipe.fallback.model_id
-        self._failures = Failures(table.folder, model_id, forget=work.settings.retry_failed)
+        self._failures = Failures(
+            table.folder, model_id, recipe.fallback.prompt_columns, forget=work.settings.retry_failed
+        )
         selection = Selection(table, recipe, model_id, self._failures)
         self._backlog = plan.redo_only(Target(table, stamp={"model_id": model_id}), selection.columns, selection)
         self._writer = PartWriter(self._backlog, record.run_id, confirm_lock)
@@ -147,5 +166,5 @@ class FallbackPass(Pass):
             )
 
 
-def _versioned_uris(rows: pa.Table) -> pa.ChunkedArray:
-    return pc.binary_join_element_wise(rows["uri"], rows["source_version"].fill_null(""), "\n")
+def _keys(rows: pa.Table, asked: pa.Array | str) -> pa.ChunkedArray:
+    return pc.binary_join_element_wise(rows["uri"], rows["source_version"].fill_null(""), asked, "\n")

@@ -16,12 +16,13 @@ from ray_caption.sources.containers.index import content_version
 from ray_caption.sources.listing import STAMP
 from ray_caption.sources.uris import parse_uri
 from ray_caption.storage import files
-from ray_caption.storage.tables import conform, read_parquet, write_parquet
+from ray_caption.storage.tables import PartTable, conform, read_parquet, write_parquet
 from ray_caption.storage.threads import map_ahead
 
 GIVEN_TOPICS = "_given_topics"
 NOTED = pa.schema([(STAMP, pa.int64()), (CHECKSUM, pa.string()), (GIVEN_TOPICS, pa.string())])
 _NOTES = pa.schema([("uri", pa.string()), ("run_id", pa.string()), *NOTED])
+_SWAP = "_swap-"
 _READS_AT_ONCE = 8
 
 
@@ -45,6 +46,26 @@ def read_notes(part: str, uris: pa.ChunkedArray) -> pa.Table:
     if notes["uri"].equals(uris):
         return notes
     return notes.take(pc.index_in(uris, value_set=notes["uri"].combine_chunks()))
+
+
+def rows_with_notes(table: PartTable) -> Iterator[pa.Table]:
+    """Each part, with the stamp and checksum of the files that its rows were made from."""
+    for part in table.parts():
+        rows = conform(read_parquet(part, table.schema.names), table.schema)
+        notes = read_notes(part, rows["uri"])
+        is_ahead = pc.greater(notes["run_id"], rows["run_id"]).fill_null(False)
+        for name in (STAMP, CHECKSUM):
+            rows = rows.append_column(name, pc.if_else(is_ahead, None, notes[name]))
+        yield rows
+
+
+def note_swap(table_folder: str, run_id: str) -> None:
+    """This run has found other content in a file of the same size and time, which its row's version cannot show."""
+    files.write_bytes(files.join(notes_folder(table_folder), _SWAP + run_id), b"")
+
+
+def runs_with_swaps(table_folder: str) -> list[str]:
+    return [name.removeprefix(_SWAP) for name in files.list_names(notes_folder(table_folder)) if name.startswith(_SWAP)]
 
 
 def save_notes(part: str, rows: pa.Table) -> None:

@@ -8,7 +8,7 @@ One that has only its old size is read, and its checksum decides.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ray_caption.artifacts.url_migration import with_new_uris
 from ray_caption.batch.provenance import GIVEN_TOPICS, NOTED, checksums, read_notes
 from ray_caption.errors import InputError
 from ray_caption.images.loading import CHECKSUM
@@ -56,6 +57,8 @@ class RowInputs:
     """From a `uri` to the topics that the model is given, joined by spaces."""
     follows_content: bool = False
     """Whether a file that has only a new time keeps its row. Training data is known by its files' times."""
+    new_uris: Mapping[str, str | None] | None = None
+    """For a dry run, the `uri`s that a real run would first give some of the stored rows."""
 
     @cached_property
     def written(self) -> pa.Schema:
@@ -101,7 +104,8 @@ def read_written(part: str, number: int, inputs: RowInputs, stale_before: str, r
     columns |= {"_part": np.full(len(rows), number, np.int32), "_failed": failed, "_by_fallback": by_fallback}
     columns["_denied"] = pc.equal(rows["error_kind"], ErrorKind.DENIED.value)
     columns["_redo"] = pc.or_(redo, failed) if retry_failed else redo
-    return conform(pa.table(columns), inputs.written)
+    written = conform(pa.table(columns), inputs.written)
+    return with_new_uris(written, inputs.new_uris) if inputs.new_uris else written
 
 
 class Comparison:

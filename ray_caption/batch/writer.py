@@ -16,7 +16,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_caption.batch.plan import DONE, NEW, Backlog
-from ray_caption.batch.provenance import GIVEN_TOPICS, NOTED, forget_notes, notes_folder, save_notes, without_uris
+from ray_caption.batch.provenance import (
+    GIVEN_TOPICS,
+    NOTED,
+    forget_notes,
+    note_swap,
+    notes_folder,
+    save_notes,
+    without_uris,
+)
 from ray_caption.batch.staging import STAGED
 from ray_caption.images.loading import CHECKSUM
 from ray_caption.sources.listing import STAMP
@@ -167,6 +175,8 @@ class PartWriter:
         # A list's columns outlive a later run whose input lacks them, and a model's outlive a fallback that does.
         for name in self._carried_over:
             rows = rows.set_column(old.column_names.index(name), name, earlier[name])
+        if not self._backlog.target.inputs.follows_content and pc.any(rows["_changed"]).as_py():
+            note_swap(self._table.folder, self._run_id)
         # An error replaces a good row only if its inputs have changed, and the image is itself at fault.
         # Otherwise that row stays, and is due again in the next run.
         unchanged = pc.equal(rows["source_version"], earlier["source_version"]).fill_null(True)

@@ -61,6 +61,11 @@ class OutputUpdate:
         """Old rows give way only to an input that could be listed whole. Given topics are checked against all of it."""
         return self.old_rows is OldRows.OVERWRITTEN or self.changes_recipe or bool(self.recipe.topics)
 
+    @property
+    def keeps_earlier_uris(self) -> bool:
+        """Whether the rows that stay may have URLs as an earlier release spelled them."""
+        return self.old_rows is OldRows.KEPT and self.old_recipe is not None and self.old_recipe.has_earlier_uris
+
     def save_recipe(self) -> None:
         save_recipe(self.table.folder, self.recipe, self.models)
 

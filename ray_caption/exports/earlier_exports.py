@@ -4,7 +4,9 @@ import csv
 import io
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -12,8 +14,9 @@ import numpy as np
 from ray_caption.artifacts.export_record import ExportRecord, digest_of, record_path, stored_digest
 from ray_caption.errors import DamagedFileError, InputError
 from ray_caption.exports.tables import coco_id
+from ray_caption.progress import log
 from ray_caption.storage import files
-from ray_caption.storage.tables import CAPTIONS, PartTable, read_schema
+from ray_caption.storage.tables import CAPTIONS, PartTable, open_parquet, read_schema
 from ray_caption.text.tokens import sentence_case
 
 # How a file begins that has no record: a page of `explain`, an export that was moved, or one that a release made.
@@ -32,6 +35,8 @@ def write_export(
     real_path = files.follow_link(path)
     name = files.name(real_path)
     earlier = None if overwrite else check_replaceable(real_path, table)
+    if earlier and not files.stat(record_path(real_path)) and _is_joined(real_path):
+        _keep_copy(real_path, earlier)
     with files.open_write(path) as file:
         rows = write(file)
         if file.readable():  # A pipe or a device gets no record.
@@ -59,33 +64,52 @@ def _is_unrecorded_export(path: str, table: PartTable | None) -> bool:
     """It must have columns that no other tool writes, or else nothing but the output's own captions."""
     with files.open_read(path) as file:
         start = file.read(1 << 16)
-        if start.startswith(b"PAR1"):
-            return _is_parquet_export(path)
         if table is None:
             return bool(_PAGE.match(start))
         file.seek(0)
         text = io.TextIOWrapper(file, "utf-8-sig", newline="")
         try:
+            if start.startswith(b"PAR1") and not _is_joined(path):
+                return _is_parquet_export(path) and _is_unedited(table, _parquet_rows(path))
             if _COCO.match(start):
                 return _has_only_results_of(table, json.load(text))
             if _JSON_LINES.match(start):
                 return _is_unedited(table, map(json.loads, text))
             if _CSV.match(start):
                 return _is_unedited(table, csv.DictReader(text))
-        except (ValueError, KeyError, TypeError, AttributeError, csv.Error):  # We wrote no such row.
+        except (ValueError, KeyError, TypeError, AttributeError, csv.Error, DamagedFileError):  # We wrote no such row.
             return False
-    return bool(_PAGE.match(start) or _JOINED.match(start))
+    return bool(_PAGE.match(start)) or _is_joined(path)
+
+
+def _is_joined(path: str) -> bool:
+    start = files.read_range(path, 0, 1 << 16)
+    if start.startswith(b"PAR1"):
+        return any(name.endswith("caption_model_id") for name in read_schema(path).names)
+    return bool(_JOINED.match(start))
+
+
+def _keep_copy(path: str, digest: str) -> None:
+    """Nothing tells an edit of a joined table from a change of its catalogue, so the table is kept as it was."""
+    copy = files.join(files.parent(path), f".{digest}{files.suffix(path)}.earlier")
+    with files.open_read(path) as source, files.open_write(copy) as file:
+        shutil.copyfileobj(source, file)
+    if not files.is_remote(path):
+        with suppress(OSError):  # Some mounts have no modes.
+            shutil.copymode(path, copy)
+    log.warning("%s has no record that would show edits, so a copy of it is kept in %s", path, copy)
 
 
 def _is_parquet_export(path: str) -> bool:
-    try:
-        schema = read_schema(path)
-    except DamagedFileError:
-        return False
-    if any(name.endswith("caption_model_id") for name in schema.names):
-        return True
     # An output's own part has the same columns, and the mark of its format besides.
+    schema = read_schema(path)
     return schema.names[: len(CAPTIONS)] == CAPTIONS.names and not schema.metadata
+
+
+def _parquet_rows(path: str) -> Iterator[dict[str, Any]]:
+    with open_parquet(path) as parquet:
+        for batch in parquet.iter_batches(1024):
+            yield from batch.to_pylist()
 
 
 def _has_only_results_of(table: PartTable, results: list[dict[str, Any]]) -> bool:

@@ -1,7 +1,7 @@
 """Which of an output's rows an export takes, and how it words their captions."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from ray_caption.artifacts.caption_output import confidence_column, model_column_names
 from ray_caption.batch.circuit_breaker import HANDFUL
+from ray_caption.batch.provenance import rows_with_notes
 from ray_caption.errors import InputError
 from ray_caption.progress import counted, log
 from ray_caption.storage.tables import PartTable
@@ -41,23 +42,24 @@ class Selection:
 
     def marked_rows(self, table: PartTable) -> Iterator[pa.Table]:
         """Like `rows`, but a doubtful caption gives way to an error that says so."""
-        for part, is_doubtful in self._judged(table, self.min_confidence or 0):
+        for part, is_doubtful in self._judged(table.read(), self.min_confidence or 0):
             yield _without_doubtful(part, is_doubtful, self.min_confidence) if self.min_confidence else part
 
     def rows_to_deliver(self, table: PartTable, default_cut: float) -> Iterator[pa.Table]:
         """For formats that show a caption without its confidence. Doubtful ones are marked in the column DOUBTFUL."""
         cut, doubtful = default_cut if self.min_confidence is None else self.min_confidence, 0
-        for part, is_doubtful in self._judged(table, cut):
+        for part, is_doubtful in self._judged(rows_with_notes(table), cut):
             doubtful += pc.sum(is_doubtful, min_count=0).as_py()
             yield part.append_column(DOUBTFUL, is_doubtful)
         if doubtful:
             count = counted(doubtful, "doubtful caption")
             log.warning("left out %s, with a confidence below %g; `min_confidence=0` keeps them", count, cut)
 
-    def _judged(self, table: PartTable, cut: float) -> Iterator[tuple[pa.Table, pa.ChunkedArray]]:
+    def _judged(self, parts: Iterable[pa.Table], cut: float) -> Iterator[tuple[pa.Table, pa.ChunkedArray]]:
         """The rows that pass the other filters, and whether each is below the cut."""
-        confidence, has_confidence = confidence_column(table.schema), False
-        for part in table.read():
+        has_confidence = False
+        for part in parts:
+            confidence = confidence_column(part.schema)
             part = part.filter(pc.field("run_id") >= self.first_run)
             for word in (self.search or "").split():
                 pattern = rf"(^|[^\pL\pN]){re.escape(word)}($|[^\pL\pN])" if word.isascii() else re.escape(word)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 import pyarrow as pa
@@ -10,11 +11,14 @@ from ray_caption.artifacts.export_record import SIDECARS_FILE, ExportRecord, dig
 from ray_caption.exports.selection import DOUBTFUL, is_large_loss, sure_keywords
 from ray_caption.exports.sidecar_places import Place, SidecarLayout
 from ray_caption.exports.xmp import has_only_our_fields, merge_xmp
+from ray_caption.images.loading import CHECKSUM
 from ray_caption.progress import counted, log
+from ray_caption.sources.containers.index import content_version
 from ray_caption.sources.folders import Skipped
-from ray_caption.sources.listing import look_up
+from ray_caption.sources.listing import STAMP, look_up
 from ray_caption.sources.uris import parse_uri
 from ray_caption.storage import files
+from ray_caption.storage.filesystem import FileInfo
 from ray_caption.storage.tables import ErrorKind
 from ray_caption.text.tokens import sentence_case
 
@@ -37,6 +41,8 @@ _UNFIT_PHOTO = (ErrorKind.CORRUPT, ErrorKind.DECODER_CRASHED, ErrorKind.REFUSED,
 class _Row(NamedTuple):
     uri: str
     version: str | None
+    stamp: int | None
+    checksum: str | None
     caption: str | None
     is_withheld: bool
     """Its caption is not to be written, and our earlier one is to go."""
@@ -182,7 +188,7 @@ def write_sidecars(
         (photo,) = look_up([row.uri])
         if photo is None and not layout.dest:
             return "gone" if row.caption else "absent", place.long
-        if photo and row.version and photo.version != row.version:
+        if photo and _has_changed(photo, row):
             changed.append(row._replace(is_withheld=True, keywords=[]))
             return "changed", photo.path
         return kind.update(place, row)
@@ -200,7 +206,7 @@ def write_sidecars(
                 kind.open_folders((files.parent(place.long) for place in places), pool)
                 for outcome, path in pool.map(update, rows, places):
                     outcomes.add(outcome, path)
-            # So many changed photos are more likely a tree that was restored, whose sidecars are still right.
+            # So many changed photos are more likely a tree that was restored or tagged, whose sidecars are still right.
             if not is_large_loss(len(changed), total):
                 for outcome, path in pool.map(lambda row: kind.update(layout.place(row.uri), row), changed):
                     outcomes.add(outcome, path)
@@ -213,8 +219,17 @@ def write_sidecars(
     return outcomes.counts["written"]
 
 
+def _has_changed(photo: FileInfo, row: _Row) -> bool:
+    """As `caption` judges it: a local file that is not the very one that was captioned is read."""
+    if row.checksum and (photo.version, photo.stamp) != (row.version, row.stamp):
+        with suppress(OSError):
+            return content_version(files.read_bytes(photo.path)) != row.checksum
+    return bool(row.version) and photo.version != row.version
+
+
 def _rows(part: pa.Table) -> Iterable[_Row]:
-    columns = [part[name].to_pylist() for name in ("uri", "source_version", "caption", "error_kind", DOUBTFUL)]
-    for uri, version, caption, error, is_doubtful, keywords in zip(*columns, sure_keywords(part), strict=True):
+    names = ["uri", "source_version", STAMP, CHECKSUM, "caption", "error_kind", DOUBTFUL]
+    for row, keywords in zip(part.select(names).to_pylist(), sure_keywords(part), strict=True):
+        uri, version, stamp, checksum, caption, error, is_doubtful = row.values()
         if caption is not None or error in _UNFIT_PHOTO:
-            yield _Row(uri, version, caption, is_doubtful or caption is None, keywords)
+            yield _Row(uri, version, stamp, checksum, caption, is_doubtful or caption is None, keywords)

@@ -18,8 +18,9 @@ from ray_caption.exports.selection import DOUBTFUL
 from ray_caption.exports.set_folder import METADATA, SetFolder
 from ray_caption.images.decoding_process import DecodingCrashedError, decoding_process
 from ray_caption.images.formats import BoundedJpeg
-from ray_caption.images.loading import read_failure
+from ray_caption.images.loading import CHECKSUM, read_failure
 from ray_caption.progress import counted, log, meter
+from ray_caption.sources.containers.index import content_version
 from ray_caption.sources.downloads import OptedOutError
 from ray_caption.sources.folders import Skipped
 from ray_caption.sources.reading import Content, read_items
@@ -115,7 +116,7 @@ def _samples(parts: Iterable[pa.Table], urls: UrlSettings, left_out: Skipped) ->
         for part in parts:
             confidence = confidence_column(part.schema)
             contents = read_items(part.drop_columns("source_version"), limits.reads_in_flight, limits.max_bytes, urls)
-            rows = part.select(["uri", "caption", "source_version", "model_id", confidence]).to_pylist()
+            rows = part.select(["uri", "caption", "source_version", CHECKSUM, "model_id", confidence]).to_pylist()
             for row, content in zip(rows, contents, strict=True):
                 photo = _photo(row, content, left_out)
                 if photo is None:
@@ -136,7 +137,7 @@ def _photo(row: dict[str, Any], content: Content, left_out: Skipped) -> tuple[st
         if kind == ErrorKind.UNREACHABLE:
             raise TemporaryError(f"Storage did not answer for {uri}. Run the export again.")
         left_out.add(kind, f"{uri} ({error.rstrip('.')})")
-    elif content.version != row["source_version"]:
+    elif _has_changed(row, content.data, content.version):
         left_out.add("changed since they were captioned (run caption with check_changes)", uri)
     else:
         try:
@@ -144,6 +145,10 @@ def _photo(row: dict[str, Any], content: Content, left_out: Skipped) -> tuple[st
         except (ValueError, TimeoutError, DecodingCrashedError) as error:
             left_out.add("not decoded", f"{uri} ({error})")
     return None
+
+
+def _has_changed(row: dict[str, Any], photo: bytes, version: str | None) -> bool:
+    return content_version(photo) != row[CHECKSUM] if row[CHECKSUM] else version != row["source_version"]
 
 
 def _for_loaders(photo: bytes) -> tuple[str, bytes]:

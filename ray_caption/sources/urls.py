@@ -5,6 +5,8 @@ Each field of a query is kept, dropped or hashed:
 - a harmless one, such as `w=640`, is kept;
 - a credential is dropped, so that a row's `uri` outlives a new one;
 - any other may be a secret, and may also be what names the photo. Its hash hides it and still tells photos apart.
+
+A path names the photo, so it is kept, but for the kinds of secret that are known to lie there.
 """
 
 import os
@@ -31,7 +33,7 @@ _AZURE_FIELD = re.compile(r"sig|s(v|s|rt?|pr?|e|t|ip?|dd|es|k(oid|tid|t|e|s|v)|[
 
 _CREDENTIAL = re.compile(
     r"_*(access|auth|private|oauth|bearer|session|security|api)[-_]?(token|key)_*|.*(secret|password|passwd|credential)"
-    r"|pwd?|pass|j?session([-_]?id)?|phpsessid|authorization|subscription-key"
+    r"|pwd?|pass(code)?|otp|j?session([-_]?id)?|phpsessid|authorization|subscription-key"
 )
 _TOKEN = re.compile(rf"{_CREDENTIAL.pattern}|.*(token_*|signature)|(.*[-_])?key|sig|sign|hmac|jwt|auth|hdnts")
 """A credential, or else the name of a photo, as in `/download?token=...`."""
@@ -47,13 +49,17 @@ _HARMLESS_VALUE = re.compile(r"[^%]{0,6}|[\d.,x-]{0,14}")
 _LONGEST_EMPTY_FIELD = 16
 _NUMBERED_PATH = re.compile(r"/(?!v[\d.]+(/|$))[^/\d]*\d")
 
+_SESSION_IN_PATH = re.compile(r";jsessionid=[\w.!:-]*", re.IGNORECASE)
+_TOKEN_IN_PATH = re.compile(r"(?<=/)(?:bot\d+:[\w-]{30,}|eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+)|(?<=~hmac=)[0-9a-f]{32,}")
+"""A Telegram bot's key, a JSON Web Token, or Akamai's signature."""
+
 _PASSWORD = re.compile(r"""(//|\\/\\/)[^\s/?#"'<>|,;:]*:[^\s/?#"'<>|]*@|(?<=://)[^\s/?#"'<>|,;]+@""")
 _AMPERSAND = re.compile(r"&amp;|&#0*38;|\\u0026|&")
 # In a text, a query ends at a space, a quote or a bar, or at the comma or semicolon before another link.
 _NEXT_LINK = r"[,;](?:[a-z]*:?(?:\\?/){2}|[\w/.-]{1,300}\.[a-z]{3,4}(?![^\s?,;|]))"
 _QUERY = re.compile(rf"""([?#])((?:(?!{_NEXT_LINK})(?:{_AMPERSAND.pattern}|\\/|\\u003d|[^\s"'<>|#\\]))+)""")
 _LONGEST_PATH = 2000
-MAY_HOLD_A_SECRET = r"\S[?#]\S|/\S*@"
+MAY_HOLD_A_SECRET = r"\S[?#]\S|/\S*@|;(?i:jsessionid)=|/bot\d+:|/eyJ|~hmac="
 """A quick test for Arrow. `without_secrets` changes no text that lacks this pattern."""
 
 _LABELLED_SECRET = re.compile(
@@ -73,6 +79,7 @@ def url_uri(url: str, hash_tokens: bool = False) -> str:
     parts = _PARTS.match(url)
     assert parts is not None
     scheme, host, path, query = parts.groups()
+    path = _without_path_secrets(path)
     fields = _stored_fields(query.split("&"), path, hash_tokens) if query else []
     query = "&".join(field for field in fields if field is not None)
     return f"{scheme.lower()}://{host}{path}{'?' if query else ''}{query}"
@@ -90,7 +97,7 @@ def host_of(uri: str) -> str:
 
 def without_secrets(text: str) -> str:
     """A text, such as a cell of a list, in which each link has lost its secrets. All else stays as it is."""
-    return _QUERY.sub(_cleaned_query, _PASSWORD.sub(lambda found: found[1] or "", text))
+    return _QUERY.sub(_cleaned_query, _PASSWORD.sub(lambda found: found[1] or "", _without_path_secrets(text)))
 
 
 def safe_message(text: str) -> str:
@@ -100,6 +107,10 @@ def safe_message(text: str) -> str:
             text = text.replace(value.strip(), "[hidden]")
     text = without_secrets(" ".join(text.split())[:_LONGEST_PATH])
     return _RANDOM_WORD.sub("[hidden]", _LABELLED_SECRET.sub(r"\1[hidden]", text))[:300]
+
+
+def _without_path_secrets(text: str) -> str:
+    return _TOKEN_IN_PATH.sub(lambda found: f"hidden-{fingerprint(found[0])}", _SESSION_IN_PATH.sub("", text))
 
 
 def _cleaned_query(found: re.Match[str]) -> str:

@@ -1,14 +1,14 @@
 """The `caption` command."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ray_caption.artifacts.batch_run import BatchRun
 from ray_caption.artifacts.caption_output import add_columns_to_parts, warn_of_foreign_files
 from ray_caption.artifacts.exported_files import ExportedFiles
-from ray_caption.artifacts.recipe import ModelChoice, Recipe, warn_of_upper_bound
+from ray_caption.artifacts.recipe import Recipe, warn_of_upper_bound
 from ray_caption.artifacts.url_migration import respell_urls
 from ray_caption.batch.devices import check_precision
 from ray_caption.batch.fallback import FallbackPass
@@ -32,7 +32,6 @@ from ray_caption.sources.listing import Indexer, Listing
 from ray_caption.sources.sampling import Sample
 from ray_caption.storage import files, lock
 from ray_caption.storage.tables import PartTable
-from ray_caption.text.prompts import prompt_columns
 
 
 @lists_settings(CaptionSettings)
@@ -81,7 +80,7 @@ def run_caption(settings: CaptionSettings, executor: Executor) -> BatchRun:
         executor.check_paths([source.path for source in listing.sources], [folder])
         update = _open_output(folder, settings, listing, confirm_lock)
         # A list that gives one photo two prompts must be refused before any caption is paid for.
-        waits_for_listing = update.needs_whole_listing or any(map(_prompt_columns, update.recipe.choices))
+        waits_for_listing = update.needs_whole_listing or any(each.prompt_columns for each in update.recipe.choices)
         with list_images(listing, head_start=not waits_for_listing) as plan:
             work = _plan_work(update, plan, executor)
             _adapt_output(update, work.target.table, confirm_lock)
@@ -104,7 +103,7 @@ def _open_output(
     update = decide_update(folder, settings, listing)
     if update.old_rows is OldRows.NONE:
         update.save_recipe()  # At once, so that a rerun knows its model even after a kill while listing.
-    if update.old_rows is OldRows.KEPT and update.old_recipe and update.old_recipe.has_earlier_uris:
+    if update.keeps_earlier_uris:
         respell_urls(update.table, listing.sources, confirm_lock)
     if update.old_rows is OldRows.KEPT and settings.moved_from:
         old, new = move_rows(
@@ -125,22 +124,21 @@ def _plan_work(update: OutputUpdate, plan: Plan, executor: Executor) -> CaptionW
     return work
 
 
-def compare_with_output(plan: Plan, work: CaptionWork, recipe: Recipe) -> None:
+def compare_with_output(
+    plan: Plan, work: CaptionWork, recipe: Recipe, new_uris: Mapping[str, str | None] | None = None
+) -> None:
     """Tell the plan all that goes into a row, so that it finds the stale ones."""
     inputs = RowInputs(
         list_columns=list(plan.listing.extras),
         has_other_sources=any(source.kind != "list" for source in plan.listing.sources),
-        prompt_columns=_prompt_columns(recipe),
-        fallback_prompt_columns=_prompt_columns(recipe.fallback),
+        prompt_columns=recipe.prompt_columns,
+        fallback_prompt_columns=recipe.fallback.prompt_columns if recipe.fallback else (),
         fallback_id=recipe.fallback.model_id if recipe.fallback else None,
         given_topics=_given_topics(work.first.model),
         follows_content=True,
+        new_uris=new_uris,
     )
     plan.compare(replace(work.target, inputs=inputs))
-
-
-def _prompt_columns(choice: ModelChoice | None) -> list[str]:
-    return prompt_columns(choice.prompted.prompt or "") if choice and choice.prompted else []
 
 
 def _given_topics(captioner: PredictorSpec) -> Callable[[str], str] | None:

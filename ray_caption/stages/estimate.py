@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_caption.artifacts.caption_output import confidence_column
+from ray_caption.artifacts.url_migration import respelled_urls
 from ray_caption.batch.indexes import index_without_saving
 from ray_caption.batch.job import list_images
 from ray_caption.batch.plan import DONE, NEW, Plan
@@ -98,7 +99,8 @@ def run_estimate(settings: CaptionSettings, executor: Executor) -> Estimate:
     with ray_scope(), list_images(listing) as plan:
         executor.check_paths([source.path for source in listing.sources], [])
         work = update.load_work(plan)
-        compare_with_output(plan, work, update.recipe)
+        new_uris = respelled_urls(update.table, listing.sources) if update.keeps_earlier_uris else None
+        compare_with_output(plan, work, update.recipe, new_uris)
         found = Estimate(plan.listed, plan.count_pending(), update.recipe.min_confidence)
         for path, error in listing.unreadable[:10]:
             log.warning("could not read %s, so the run would end as incomplete: %s", path, error)

@@ -5,12 +5,13 @@ from typing import Any
 
 from ray_caption.artifacts.batch_run import BatchRun, next_run_id
 from ray_caption.artifacts.model_folder import StoredModel, load_model_with_extractor
-from ray_caption.artifacts.workdir import FeatureSet, WorkDir
+from ray_caption.artifacts.workdir import FeatureSet, TopicSet, WorkDir
 from ray_caption.batch.devices import check_precision
 from ray_caption.batch.indexes import index_containers
 from ray_caption.batch.job import MainPass, list_images
 from ray_caption.batch.plan import Target
 from ray_caption.batch.predictor import ImageWork
+from ray_caption.batch.provenance import runs_with_swaps
 from ray_caption.batch.staging import Staging
 from ray_caption.captioners.features import FeatureSpec, choose_backbone
 from ray_caption.config.parsing import lists_settings, parse
@@ -68,6 +69,8 @@ def run_extract(workdir: files.PathLike, settings: ExtractSettings, executor: Ex
             main.close()
         folder.set_latest("features", features.id)
         if topics_id:
+            path = folder.description_path("topics", topics_id)
+            TopicSet.load(path).model_copy(update={"swaps": runs_with_swaps(tables[0].folder)}).save(path)
             folder.set_latest("topics", topics_id)
             log.info("The topics are those of %s. To learn your own: ray-caption topics %s", settings.model, workdir)
     return main.record

@@ -99,6 +99,7 @@ def run_topics(workdir: files.PathLike, settings: TopicSettings, executor: Execu
                 words=words,
                 scores=quality_by_split(examples, found.ranked, words),
                 lender=lender,
+                swaps=examples.swaps,
             )
             description.save(description_path)  # Last, as it marks the set as whole.
         folder.set_latest("topics", topics_id)

@@ -133,3 +133,12 @@ def test_a_fallback_that_fails_on_most_images_fails_the_run(both, server, photos
     assert ray_caption.status(out)["complete"]
     server.script = lambda request: None
     assert both(retry_failed=True).fallback.succeeded == 15
+
+
+def test_a_failed_image_is_sent_again_when_a_value_in_its_prompt_changes(both, server, photos, out):
+    server.script = lambda request: failure(400) if "rude" in request.prompt and not request.is_probe else None
+    run = functools.partial(local.caption, photos / "list.csv", out, prompt="a {kind}", **both.keywords)
+    for kind, note, planned in [("rude", "a", 1), ("rude", "b", 0), ("hat", "b", 1)]:
+        (photos / "list.csv").write_text(f"path,kind,note\n16.png,{kind},{note}\n")
+        assert run().fallback.planned == planned
+    assert redone(out) == [16]

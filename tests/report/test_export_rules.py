@@ -7,6 +7,8 @@ import os
 import shutil
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import ExifTags, Image
 
@@ -124,6 +126,33 @@ def test_a_table_is_replaced_until_someone_edits_it(out, tmp_path, format, has_r
     assert "Granny" in path.read_text()
 
 
+def test_parquet_without_a_record_is_replaced_until_someone_edits_it(out, tmp_path):
+    path, record = tmp_path / "a.parquet", tmp_path / ".a.parquet.ray-caption.json"
+    for _ in range(2):
+        export(out, dest=path)
+        record.unlink()
+    rows = pq.read_table(path)
+    pq.write_table(rows.set_column(1, "caption", pa.repeat("Granny", len(rows))), path)
+    with pytest.raises(InputError, match="is an edited one"):
+        export(out, dest=path)
+    assert set(pq.read_table(path)["caption"].to_pylist()) == {"Granny"}
+
+
+@pytest.mark.parametrize("name", ["joined.csv", "joined.jsonl", "joined.parquet"])
+def test_a_joined_table_without_a_record_is_kept_aside_once(out, tmp_path, caplog, name):
+    (tmp_path / "shop.csv").write_text("path,note\nphotos/1.jpg,old\n")
+    export(out, dest=tmp_path / name, join=tmp_path / "shop.csv")
+    (tmp_path / f".{name}.ray-caption.json").unlink()
+    (tmp_path / name).chmod(0o600)
+    before = (tmp_path / name).read_bytes()
+    (tmp_path / "shop.csv").write_text("path,note\nphotos/1.jpg,new\n")
+    for _ in range(2):
+        export(out, dest=tmp_path / name, join=tmp_path / "shop.csv")
+    (copy,) = tmp_path.glob(".*.earlier")
+    assert copy.read_bytes() == before != (tmp_path / name).read_bytes()
+    assert copy.stat().st_mode & 0o777 == 0o600 and str(copy) in caplog.text
+
+
 def test_prepare_knows_our_captions_among_edited_ones(out, photos, tmp_path):
     export(out, dest=tmp_path / "a.csv", min_confidence=0.1)
     edited = (tmp_path / "a.csv").read_bytes().replace(b"a woman", b"Granny")
@@ -183,6 +212,21 @@ def test_a_changed_photo_does_not_get_the_old_caption(out, photos, tmp_path, cap
         assert export(out, format, dest) == 2
         assert names(dest or photos, f"*{suffix}") == [f"0{suffix}", f"2{suffix}"]
     assert "1 image changed since" in caplog.text
+
+
+@pytest.mark.parametrize("format", [*SETS, "xmp", "sidecar"])
+def test_a_swapped_photo_is_left_out_and_a_restored_one_is_not(caption, tmp_path, format):
+    (photos := tmp_path / "same").mkdir()
+    for number in range(3):
+        draw_scene(number)[0].save(photos / f"{number}.jpg", "BMP")
+        os.utime(photos / f"{number}.jpg", (1000, 1000))
+    caption(photos, tmp_path / "all")
+    set_captions(tmp_path / "all", CAPTIONS)
+    for name, new_name in [("0.jpg", "aside"), ("1.jpg", "0.jpg"), ("aside", "1.jpg")]:
+        (photos / name).rename(photos / new_name)
+    os.utime(photos / "2.jpg", (2000, 2000))
+    assert export(tmp_path / "all", format, tmp_path / "set") == 1
+    assert has_caption(tmp_path / "set", "2.jpg")
 
 
 def test_a_restored_tree_keeps_its_sidecars(caption, tmp_path):
@@ -282,3 +326,13 @@ def test_our_sidecar_is_updated_though_its_name_is_not_utf_8(caption, photos, tm
     set_captions(tmp_path / "out", {"caf%E9.jpg": "a better caption"})
     export(tmp_path / "out", "sidecar", min_confidence=0)
     assert (photos / os.fsdecode(b"caf\xe9.txt")).read_text() == "a better caption\n"
+
+
+@pytest.mark.parametrize("before", [b"<rdf:Alt>", b"<rdf:li "])
+def test_a_comment_in_a_sidecar_stays_a_comment(out, photos, exiftool, before):
+    export(out, "xmp")
+    sidecar = photos / "1.jpg.xmp"
+    sidecar.write_bytes(sidecar.read_bytes().replace(before, b"<!--mine-->" + before))
+    set_captions(out, {"1.jpg": "newer"})
+    export(out, "xmp")
+    assert exiftool(sidecar)["Description"] == "newer" and sidecar.read_text().count("<!--mine-->") == 2

@@ -17,6 +17,7 @@ SIGNED = "X-Amz-Date=20260101T000000Z&X-Amz-Signature=planted"
         ("raw/a?private_token=planted", "raw/a"),
         ("files/1/content?access_token=planted", "files/1/content"),
         ("files/1/content?token=planted&expires=5", "files/1/content"),
+        ("a.jpg;jsessionid=planted.node1?w=640&otp=123456", "a.jpg?w=640"),
         ("get?id=7&sig=planted", "get?id=7"),
         ("a?q-sign-algorithm=sha1&q-ak=planted&q-key-time=1;2&q-header-list=&q-signature=planted", "a"),
         ("a.jpg?x-oss-process=image/crop,w_9&OSSAccessKeyId=x&Signature=x", "a.jpg?x-oss-process=image/crop,w_9"),
@@ -35,6 +36,8 @@ def test_credentials_are_dropped_and_harmless_fields_kept(listed, stored):
         "a.jpg?{}",
         "a.jpg?bG9uZ2Vy{}==",
         "v1/get?token={}",
+        "file/bot123:{}_abcdefghijklmnopqrstuvwxyz/photos/a.jpg",
+        "blobs/eyJhbGciOiJIUzI1NiJ9.eyJpZCI6MX0.{}/a.jpg",
         "fit?url=https%3A%2F%2Fh.invalid%2Fa.jpg%3Fsig%3D{}",
     ],
 )
@@ -69,6 +72,14 @@ def test_passwords_and_tokens_in_fragments_go_too():
         "ftp://me:planted@h.invalid/a https://h.invalid/#access_token=planted https://h.invalid/@me?utm_source=letter"
     )
     assert without_secrets(text) == "ftp://h.invalid/a https://h.invalid/ https://h.invalid/@me?utm_source=letter"
+
+
+@pytest.mark.parametrize("path", ["a.jpg;JSESSIONID={}", "exp=1~acl=*~hmac={}/a.jpg", "bot1:{}/a.jpg"])
+def test_a_secret_leaves_the_path_of_a_link_in_a_cell(path):
+    secret = "0123456789abcdef" * 2
+    cell = f"See https://h.invalid/{path.format(secret)} now"
+    assert re.search(MAY_HOLD_A_SECRET, cell)
+    assert re.fullmatch(r"See \S+/a\.jpg now", without_secrets(cell)) and secret not in without_secrets(cell)
 
 
 def test_a_message_keeps_its_words_and_loses_its_keys(monkeypatch):

@@ -6,6 +6,10 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from ray_caption.config.parsing import parse
+from ray_caption.config.settings import CaptionSettings
+from ray_caption.distributed.executors import LocalExecutor
+from ray_caption.stages.estimate import run_estimate
 from ray_caption.storage.documents import fingerprint
 from ray_caption.storage.tables import read_parquet, write_parquet
 from tests.support.scenes import scene_bytes
@@ -92,6 +96,21 @@ def test_an_output_of_the_release_goes_on_with_one_list_at_a_time(run, server, o
     as_released(out, server, [*lists[0], *lists[1]])
     assert [run(*paths).planned for paths in lists] == [0, 0]
     assert len(stored(out)) == 4
+
+
+def test_a_row_of_the_release_loses_the_secret_in_its_path(run, server, out):
+    run("/0")
+    as_released(out, server, ["/a.jpg;jsessionid=planted0"])
+    assert run("/a.jpg;jsessionid=planted-new0", "/b.jpg;jsessionid=planted1").succeeded == 1
+    assert sorted(stored(out).uri) == [f"{server.url}/a.jpg", f"{server.url}/b.jpg"]
+
+
+def test_a_dry_run_counts_the_rows_of_the_release_as_done(run, server, out, tmp_path):
+    run("/a.jpg?key=planted0")
+    as_released(out, server, ["/a.jpg?key=planted0"])
+    settings = parse(CaptionSettings, {"input": tmp_path / "urls.txt", "output": out})
+    assert run_estimate(settings, LocalExecutor()).planned == 0
+    assert pd.read_parquet(out).uri[0].endswith("planted0"), "a dry run writes nothing"
 
 
 def test_an_output_of_the_release_goes_on_and_loses_its_secrets(run, server, out):

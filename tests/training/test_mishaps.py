@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from PIL import Image
 
 from ray_caption import InputError, RayCaptionError
 from ray_caption.artifacts.model_folder import load_model
@@ -42,3 +43,25 @@ def test_overwrite_keeps_the_model_until_there_is_a_new_one(train, work):
     assert load_model(model).id == first
     (work / "runs/default/run.json").write_text("{")
     assert load_model(train(epochs=1, seed=1, overwrite=True).model).id != first
+
+
+def test_two_swapped_photos_of_equal_size_and_time_are_other_data(train, work, photos, tiny_model):
+    first, second = sorted(photos.iterdir())[:2]
+    for path in (first, second):
+        Image.open(path).convert("RGB").save(path, "BMP")
+        os.utime(path, (1000, 1000))
+    local.extract(work)
+    before = local.topics(work, epochs=1).id
+    train(epochs=1)
+    first.chmod(0o600)
+    assert (local.extract(work).planned, local.topics(work, epochs=1).id) == (0, before)
+    aside = first.rename(photos / "aside")
+    second.rename(first), aside.rename(second)
+    assert local.extract(work).succeeded == 2
+    with pytest.raises(InputError, match="changed images without topics"):
+        train(name="other")
+    assert local.topics(work, epochs=1).id != before
+    with pytest.raises(InputError, match="was trained before"):
+        train(epochs=2)
+    local.extract(work, model=tiny_model)
+    assert train(name="other", epochs=1).epochs == 1

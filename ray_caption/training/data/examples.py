@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from ray_caption.artifacts.workdir import WorkDir
+from ray_caption.batch.provenance import runs_with_swaps
 from ray_caption.datasets.corpus import CorpusImage
 from ray_caption.errors import InputError
 from ray_caption.progress import counted, log
@@ -20,12 +21,14 @@ class Examples:
     store: GridStore
     versions: dict[str, str]
     unreadable: list[str]
+    swaps: list[str]
+    """The runs of `extract` that replaced a grid whose version stayed the same."""
 
     def in_split(self, split: str) -> Indices:
         return np.flatnonzero([image.split == split for image in self.images])
 
     def fingerprint(self) -> str:
-        return fingerprint(list(map(astuple, self.images)), self.versions)
+        return fingerprint(list(map(astuple, self.images)), self.versions, *self.swaps)
 
     def warn_of_unreadable(self) -> None:
         if self.unreadable:
@@ -45,4 +48,5 @@ def load_examples(workdir: WorkDir, features_id: str) -> Examples:
     images = [image for image in corpus if image.uri in located.versions]
     if not any(image.split == "train" for image in images):
         raise InputError(f"{workdir.path} has no readable training images. Prepare it with a dataset that has some.")
-    return Examples(images, located.store, located.versions, located.failed)
+    swaps = runs_with_swaps(workdir.features(features_id).folder)
+    return Examples(images, located.store, located.versions, located.failed, swaps)

@@ -64,7 +64,7 @@ def train_model(task: TrainingTask, reader: WindowReader, device: torch.device, 
     run, settings = trainer.run, task.run.train
     rank, world_size = collectives.rank(), collectives.world_size()
     epochs_left = range(len(run.epochs), min(run.planned_epochs, task.until or run.planned_epochs))
-    plans = []
+    plans: list[EpochPlan] = []
     for epoch in epochs_left:
         progress = EpochProgress() if plans else run.under_way
         stretches = progress.stretches_with(world_size, settings.batch_size)

@@ -171,7 +171,8 @@ def _build(
 def stored_topics(folder: WorkDir, topics_id: str, examples: Examples) -> list[list[str]]:
     parts = folder.topics(topics_id).read(["uri", "source_version", "topics"])
     stored = {(row["uri"], row["source_version"]): row["topics"] for part in parts for row in part.to_pylist()}
-    if any(stored.get(image) is None for image in examples.versions.items()):
+    is_before_a_swap = TopicSet.load(folder.description_path("topics", topics_id)).swaps != examples.swaps
+    if is_before_a_swap or any(stored.get(image) is None for image in examples.versions.items()):
         raise InputError(
             f"{folder.path} has new or changed images without topics. Run: ray-caption topics {folder.path}"
         )
