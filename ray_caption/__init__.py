@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ray_caption.stages.analyse import analyse
     from ray_caption.stages.caption import caption
     from ray_caption.stages.check import check
+    from ray_caption.stages.correct import correct
     from ray_caption.stages.estimate import estimate
     from ray_caption.stages.evaluate import evaluate
     from ray_caption.stages.explain import explain
@@ -37,6 +38,7 @@ __all__ = [
     "analyse",
     "caption",
     "check",
+    "correct",
     "estimate",
     "evaluate",
     "explain",
@@ -60,6 +62,7 @@ _MODULES = {
     "analyse": "stages.analyse",
     "caption": "stages.caption",
     "check": "stages.check",
+    "correct": "stages.correct",
     "estimate": "stages.estimate",
     "evaluate": "stages.evaluate",
     "explain": "stages.explain",

@@ -1,7 +1,7 @@
 """A caption output folder: its rows and their columns.
 
 First come the columns of `CAPTIONS`, then those of the input's lists, and last the model columns: `confidence`, and
-whatever the captioners declare. The parts themselves tell which columns an output has.
+whatever the captioners declare, and `origin`. The parts themselves tell which columns an output has.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,9 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ray_caption.artifacts.corrections import CORRECTION_COLUMNS, DECLARED_AS, ORIGIN, CaptionTable, model_column_names
 from ray_caption.artifacts.export_record import exported_teachers
+from ray_caption.artifacts.journal import Journal
 from ray_caption.artifacts.recipe import RECIPE_FILE, Recipe
 from ray_caption.errors import InputError
 from ray_caption.progress import log, meter
@@ -22,8 +24,6 @@ KEYWORDS = pa.field("keywords", pa.list_(pa.string()))
 KEYWORD_SCORES = pa.field("keyword_scores", pa.list_(pa.float32()))
 EMBEDDING = pa.field("embedding", pa.list_(pa.float32()))
 _MAX_SMALL_PARTS = 8
-_DECLARED_AS = b"ray_caption.column"
-"""In a field's metadata, it has the name that a model column was declared with. A list's column has none."""
 
 
 def model_copy_folder(output: str, model_id: str) -> str:
@@ -45,7 +45,7 @@ def teachers_of(datasets: Iterable[str]) -> list[str]:
     return sorted(teachers)
 
 
-def caption_table(folder: str, embeddings: bool = False) -> PartTable:
+def caption_table(folder: str, embeddings: bool = False) -> CaptionTable:
     """The output's rows, with the columns that it has so far.
 
     The recipe's `embeddings` decides on that one column, as the parts of an unfinished upgrade disagree.
@@ -57,27 +57,43 @@ def caption_table(folder: str, embeddings: bool = False) -> PartTable:
         declared[EMBEDDING.name] = EMBEDDING
     else:
         declared.pop(EMBEDDING.name, None)
-    return with_model_columns(caption_table_with(folder, list_columns(stored)), declared.values())
+    return _with_columns(caption_table_with(folder, list_columns(stored)), declared.values())
 
 
-def caption_table_with(folder: str, extras: Sequence[pa.Field]) -> PartTable:
+def caption_table_with(folder: str, extras: Sequence[pa.Field]) -> CaptionTable:
     """A new output's table, for lists with these columns."""
     # A Parquet export that is used as a list brings that metadata along.
-    plain = [column.remove_metadata() if _DECLARED_AS in (column.metadata or {}) else column for column in extras]
-    table = PartTable(folder, pa.schema([*CAPTIONS, *plain]), max_small_parts=_MAX_SMALL_PARTS)
+    plain = [column.remove_metadata() if DECLARED_AS in (column.metadata or {}) else column for column in extras]
+    table = CaptionTable(folder, pa.schema([*CAPTIONS, *plain]), max_small_parts=_MAX_SMALL_PARTS)
     return with_model_columns(table, [CONFIDENCE])
 
 
-def with_model_columns(table: PartTable, declared: Iterable[pa.Field]) -> PartTable:
+def with_model_columns(table: CaptionTable, declared: Iterable[pa.Field]) -> CaptionTable:
     """Those that the table lacks come last, so that the others keep their places in an export."""
-    schema = table.schema
     for column in declared:
         if column.name in CAPTIONS.names or column.name.startswith("_"):
             raise InputError(f"A model cannot add a column {column.name}, as the output needs that name. Rename it.")
+        table = _with_columns(table, [column])
+    return table
+
+
+def with_origin(table: CaptionTable) -> CaptionTable:
+    """Every output has `origin`. The other columns of corrections come with the first one."""
+    return _with_columns(table, CORRECTION_COLUMNS if table.corrections else [ORIGIN])
+
+
+def with_corrections(table: CaptionTable, journal: Journal | None = None) -> CaptionTable:
+    """With those that the journal has now."""
+    return replace(table, corrections=(journal or Journal(table.folder)).latest("correction"))
+
+
+def _with_columns(table: CaptionTable, declared: Iterable[pa.Field]) -> CaptionTable:
+    schema = table.schema
+    for column in declared:
         stored_name = model_column_names(schema).get(column.name)
         if stored_name is None:
-            name = free_name(column.name, schema.names)
-            schema = schema.append(pa.field(name, column.type, metadata={_DECLARED_AS: column.name}))
+            name = free_name(column.name.removeprefix("_"), schema.names)
+            schema = schema.append(pa.field(name, column.type, metadata={DECLARED_AS: column.name}))
         elif schema.field(stored_name).type != column.type:
             raise InputError(
                 f"The column {stored_name} of {table.folder} holds {schema.field(stored_name).type}, and a model now "
@@ -86,11 +102,12 @@ def with_model_columns(table: PartTable, declared: Iterable[pa.Field]) -> PartTa
     return replace(table, schema=schema)
 
 
-def add_columns_to_parts(table: PartTable, confirm_lock: Callable[[], None]) -> None:
+def add_columns_to_parts(table: CaptionTable, confirm_lock: Callable[[], None]) -> None:
     """Rewrite the parts with nulls in the table's new columns. Other Parquet readers expect the parts to agree.
 
     The first part tells the output's columns, so it comes last. After a kill, the next run then does this again.
     """
+    table = replace(table, corrections={})  # Until the first part has the columns, they could be dropped again.
     parts = table.parts()
     with meter("Adding columns", len(parts), "parts") as shown:
         for part in reversed(parts):
@@ -106,13 +123,6 @@ def free_name(name: str, taken: Iterable[str]) -> str:
     while name.lower() in lower_case:
         name = f"caption_{name}"
     return name
-
-
-def model_column_names(schema: pa.Schema) -> dict[str, str]:
-    """The output's name for each model column, by the name that it was declared with."""
-    return {
-        field.metadata[_DECLARED_AS].decode(): field.name for field in schema if _DECLARED_AS in (field.metadata or {})
-    }
 
 
 def confidence_column(schema: pa.Schema) -> str:
@@ -149,9 +159,16 @@ def warn_of_foreign_files(table: PartTable) -> None:
         )
 
 
-def open_output(path: files.PathLike) -> tuple[PartTable, Recipe]:
+def open_output(path: files.PathLike, journal: Journal | None = None) -> tuple[CaptionTable, Recipe]:
+    """For reading. Its rows have every correction, even one that no part holds yet."""
+    table, recipe = open_stored(path, journal)
+    return with_origin(table), recipe
+
+
+def open_stored(path: files.PathLike, journal: Journal | None = None) -> tuple[CaptionTable, Recipe]:
+    """With only the columns that its parts have."""
     folder = files.resolve(path)
     recipe = Recipe.find(files.join(folder, RECIPE_FILE))
     if recipe is None:
         raise InputError(f"{path} is not a caption output. Make one with: ray-caption caption PHOTOS -o {path}")
-    return caption_table(folder, recipe.embeddings), recipe
+    return with_corrections(caption_table(folder, recipe.embeddings), journal), recipe

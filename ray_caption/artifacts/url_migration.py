@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ray_caption.artifacts.journal import Journal
 from ray_caption.progress import counted, log
 from ray_caption.sources.finding import Source
 from ray_caption.sources.lists import read_list
@@ -48,15 +49,18 @@ def respell_urls(table: PartTable, sources: Sequence[Source], confirm_lock: Call
     new_uris = respelled_urls(table, sources)
     if not new_uris:
         return
+    journal = Journal(table.folder)
     for part in table.parts():
         rows = conform(read_parquet(part), table.schema)
         if not new_uris.keys().isdisjoint(rows["uri"].to_pylist()):
+            moves = {uri: new for uri in rows["uri"].to_pylist() if (new := new_uris.get(uri))}
             rows = with_new_uris(rows, new_uris)
             confirm_lock()
-            if len(rows):
-                table.write_part(part, rows)
-            else:
-                files.delete(part)
+            with journal.moving(moves, {}):
+                if len(rows):
+                    table.write_part(part, rows)
+                else:
+                    files.delete(part)
     log.info("Brought the URLs of %s up to today's rule for secrets", counted(len(new_uris), "row"))
 
 

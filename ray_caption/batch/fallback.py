@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from ray_caption.artifacts.batch_run import BatchRun, FallbackCounts
 from ray_caption.artifacts.caption_output import confidence_column
+from ray_caption.artifacts.corrections import ORIGIN, is_by_person, model_column_names
 from ray_caption.artifacts.recipe import Recipe
 from ray_caption.batch.circuit_breaker import HANDFUL
 from ray_caption.batch.job import Pass
@@ -68,6 +69,7 @@ class Selection:
         self._recipe, self._fallback_id, self._failures = recipe, fallback_id, failures
         self._confidence = confidence_column(table.schema)
         own = ["uri", "source_version", "error_kind", "model_id", "run_id", self._confidence]
+        own.append(model_column_names(table.schema)[ORIGIN.name])
         self.columns = list(dict.fromkeys([*own, *failures.prompt_columns]))
         self.sent_earlier = self.failed_earlier = 0
         captioned, ranks = 0, [np.empty(0, np.float32)]
@@ -101,7 +103,7 @@ class Selection:
         rank = np.where(is_first, rows[self._confidence].fill_null(np.inf).to_numpy(), np.float32(-1))
         is_current = pc.and_(rows["error_kind"].is_null(), pc.greater_equal(rows["run_id"], self._recipe.stale_before))
         is_due = is_current.to_numpy() & ~self._was_sent(rows) & (rank.astype(np.float64) < self._recipe.min_confidence)
-        return np.where(is_due, rank, np.float32(np.inf))
+        return np.where(is_due & ~is_by_person(rows), rank, np.float32(np.inf))
 
 
 class FallbackPass(Pass):

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 import pyarrow as pa
 
+from ray_caption.artifacts.journal import Journal
+from ray_caption.artifacts.provenance import GIVEN_TOPICS, checksums, forget_notes, read_notes, save_notes
 from ray_caption.batch.plan import Plan
-from ray_caption.batch.provenance import GIVEN_TOPICS, checksums, forget_notes, read_notes, save_notes
 from ray_caption.errors import InputError
 from ray_caption.images.loading import CHECKSUM
 from ray_caption.progress import counted, log
@@ -76,13 +77,14 @@ def move_rows(
         uri for part in table.read(["uri"]) for uri in part["uri"].to_pylist() if files.is_under(_path(uri), new)
     }
     moved = unverified = 0
+    journal = Journal(table.folder)
     for part in table.parts():
         rows = conform(read_parquet(part), table.schema)
         uris, versions = rows["uri"].to_pylist(), rows["source_version"].to_pylist()
         places = [place for place, uri in enumerate(uris) if files.is_under(_path(uri), old)]
         targets = [_with_path(uris[place], new + _path(uris[place]).removeprefix(old)) for place in places]
         sums, run_ids = _checksums_before_move(part, rows, places), rows["run_id"].to_pylist()
-        keep, changed = [True] * len(rows), []
+        keep, changed, new_versions = [True] * len(rows), [], {}
         for place, target, found in zip(places, targets, look_up([file_uri(_path(t)) for t in targets]), strict=True):
             if found is None or target == uris[place]:
                 continue  # Only a row whose photo is there moves, so a wrong folder harms nothing.
@@ -90,6 +92,7 @@ def move_rows(
             is_file = parse_uri(target).kind == "file" and not can_verify
             if is_file and versions[place] and _may_be_same(uris[place], versions[place], target, found.version):
                 unverified += found.stamp is not None or found.version != versions[place]
+                new_versions[uris[place], versions[place]] = found.version
                 versions[place] = found.version  # Copying gives a file a new time.
             uris[place], keep[place] = target, target not in present
             if run_ids[place] >= stale_before:  # An export of the latest changes must have the new path.
@@ -105,15 +108,26 @@ def move_rows(
             stamps = pa.array([_NO_SUCH_STAMP if each else None for each in sums], pa.int64())
             columns = {"uri": uris, STAMP: stamps, CHECKSUM: sums, GIVEN_TOPICS: notes[GIVEN_TOPICS]}
             save_notes(part, pa.table(columns).take(pa.array([place for place in changed if keep[place]], pa.int64())))
-            table.write_part(part, rows.filter(keep))
+            new_uris = dict(zip(old_uris.to_pylist(), (uris[place] for place in changed), strict=True))
+            with journal.moving(new_uris, new_versions):
+                table.write_part(part, rows.filter(keep))
             forget_notes(part, old_uris)
             moved += len(changed)
+    _move_rowless_entries(journal, old, new, present)
     if not moved and not present:
         raise InputError(f"{table.folder} has no row under {old} whose photo is now under {new}. Check `moved_from`.")
     log.info("Moved %s from %s to %s", counted(moved, "row"), old, new)
     if unverified:
         log.warning("%s had no checksum to compare, and moved by name and size alone", counted(unverified, "row"))
     return old, new
+
+
+def _move_rowless_entries(journal: Journal, old: str, new: str, present: set[str]) -> None:
+    """The photos may have been captioned under their new paths already, and their old rows pruned."""
+    uris = {entry.uri for entry in journal.entries if files.is_under(_path(entry.uri), old)} - present
+    targets = {uri: _with_path(uri, new + _path(uri).removeprefix(old)) for uri in uris}
+    with journal.moving({uri: target for uri, target in targets.items() if target in present}, {}):
+        pass
 
 
 def _checksums_before_move(part: str, rows: pa.Table, places: Sequence[int]) -> list[str | None]:

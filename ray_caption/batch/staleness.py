@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ray_caption.artifacts.provenance import GIVEN_TOPICS, NOTED, checksums, read_notes
 from ray_caption.artifacts.url_migration import with_new_uris
-from ray_caption.batch.provenance import GIVEN_TOPICS, NOTED, checksums, read_notes
 from ray_caption.errors import InputError
 from ray_caption.images.loading import CHECKSUM
 from ray_caption.sources.listing import STAMP

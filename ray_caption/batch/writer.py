@@ -15,8 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ray_caption.batch.plan import DONE, NEW, Backlog
-from ray_caption.batch.provenance import (
+from ray_caption.artifacts.provenance import (
     GIVEN_TOPICS,
     NOTED,
     forget_notes,
@@ -25,6 +24,7 @@ from ray_caption.batch.provenance import (
     save_notes,
     without_uris,
 )
+from ray_caption.batch.plan import DONE, NEW, Backlog
 from ray_caption.batch.staging import STAGED
 from ray_caption.images.loading import CHECKSUM
 from ray_caption.sources.listing import STAMP

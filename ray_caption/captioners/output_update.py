@@ -10,8 +10,11 @@ from ray_caption.artifacts.caption_output import (
     caption_table_with,
     check_list_columns,
     model_column_names,
+    with_corrections,
     with_model_columns,
+    with_origin,
 )
+from ray_caption.artifacts.corrections import CaptionTable
 from ray_caption.artifacts.recipe import RECIPE_FILE, Recipe
 from ray_caption.batch.plan import Plan, Target
 from ray_caption.batch.predictor import ImageWork
@@ -20,7 +23,6 @@ from ray_caption.captioners.trained import names_of
 from ray_caption.config.settings import CaptionSettings
 from ray_caption.sources.listing import Listing
 from ray_caption.storage import files
-from ray_caption.storage.tables import PartTable
 
 
 class OldRows(Enum):
@@ -38,6 +40,8 @@ class CaptionWork(NamedTuple):
     first: ImageWork
     fallback: ImageWork | None
     target: Target
+    table: CaptionTable
+    """The target's."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class OutputUpdate:
 
     settings: CaptionSettings
     run_id: str
-    table: PartTable
+    table: CaptionTable
     """Without the columns that this run's models may add. Its folder is empty for a dry run that has none."""
     old_rows: OldRows
     old_parts: list[str]
@@ -83,6 +87,7 @@ class OutputUpdate:
         for captioner in filter(None, (first, fallback)):
             captioner.check_input(plan.listing.extras.names, plan.uris())
             table = with_model_columns(table, captioner.columns)
+        table = with_origin(with_corrections(table) if table.folder else table)
         names = model_column_names(table.schema)
         work = ImageWork("Captioning", table.folder, first, settings, names, urls=settings.urls)
         redo = replace(work, verb="Redoing", model=fallback, settings=settings.for_fallback()) if fallback else None
@@ -95,7 +100,7 @@ class OutputUpdate:
             model_columns=list(names.values()),
             delete_old_rows=self._delete_old_rows if ignores_table else None,
         )
-        return CaptionWork(work, redo, target)
+        return CaptionWork(work, redo, target, table)
 
     def _delete_old_rows(self) -> None:
         for part in self.old_parts:

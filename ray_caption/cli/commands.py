@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ray_caption.cli import captioning, jobs, training
+from ray_caption.cli import captioning, jobs, reviewing, training
 
 app = typer.Typer(
     help="Train image captioners and caption stored images at scale, on Ray. Paths may be local or s3://.",
@@ -37,6 +37,7 @@ app.command()(captioning.caption)
 app.command()(captioning.export)
 app.command()(captioning.explain)
 app.command()(captioning.status)
+app.command()(reviewing.correct)
 app.command()(training.prepare)
 app.command()(training.extract)
 app.command()(training.topics)

@@ -69,7 +69,7 @@ def _show_rows(rows: list[dict[str, Any]], confidence: str, min_confidence: floa
 
     names = [printable(image_name(row["uri"])) for row in rows]
     for name, row in zip(names, rows, strict=True):
-        text = row["caption"] if row["error"] is None else f"[{row['error']}]"
+        text = row["caption"] if row["caption"] is not None else f"[{row['error']}]"
         if row[confidence] is not None and row[confidence] < min_confidence:
             text += f"  [doubtful: {row[confidence]:.2f}]"
         print(f"{name:{max(map(len, names))}}  {printable(text)}", flush=True)

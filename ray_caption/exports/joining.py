@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_caption.artifacts.caption_output import confidence_column
+from ray_caption.artifacts.corrections import PERSON, is_by_person
 from ray_caption.errors import InputError
 from ray_caption.exports.selection import keyword_columns
 from ray_caption.exports.tables import rounded_scores
@@ -141,7 +142,8 @@ def listed_rows(path: str, image_column: str | None, parts: Iterable[pa.Table]) 
 
 def _outcomes(part: pa.Table) -> pa.Table:
     errors = pc.binary_join_element_wise(part["error_kind"], part["error"], ": ")
-    columns = [part["uri"], part["caption"], part[confidence_column(part.schema)], errors, part["model_id"]]
+    authors = pc.if_else(is_by_person(part), PERSON, part["model_id"])
+    columns = [part["uri"], part["caption"], part[confidence_column(part.schema)], errors, authors]
     if not keyword_columns(part.schema):
         return pa.table(columns, names=["uri", *ADDED.names])
     words, scores = keyword_columns(part.schema)

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_caption.artifacts.caption_output import confidence_column, model_column_names
+from ray_caption.artifacts.corrections import CaptionTable
+from ray_caption.artifacts.provenance import rows_with_notes
 from ray_caption.batch.circuit_breaker import HANDFUL
-from ray_caption.batch.provenance import rows_with_notes
 from ray_caption.errors import InputError
 from ray_caption.progress import counted, log
-from ray_caption.storage.tables import PartTable
 from ray_caption.text.tokens import sentence_case
 
 KEYWORDS, KEYWORD_SCORES = "keywords", "keyword_scores"
@@ -35,32 +35,34 @@ class Selection:
         if not 0 <= (self.min_confidence or 0) <= 1:
             raise InputError(f"`min_confidence` goes from 0 to 1, and {self.min_confidence} is outside that.")
 
-    def rows(self, table: PartTable) -> Iterator[pa.Table]:
+    def rows(self, table: CaptionTable) -> Iterator[pa.Table]:
         """The rows that pass, a part at a time."""
         for part in self.marked_rows(table):
             yield part.filter(part["caption"].is_valid()) if self.min_confidence else part
 
-    def marked_rows(self, table: PartTable) -> Iterator[pa.Table]:
+    def marked_rows(self, table: CaptionTable) -> Iterator[pa.Table]:
         """Like `rows`, but a doubtful caption gives way to an error that says so."""
-        for part, is_doubtful in self._judged(table.read(), self.min_confidence or 0):
+        for part, is_doubtful in self._judged(table, table.read(), self.min_confidence or 0):
             yield _without_doubtful(part, is_doubtful, self.min_confidence) if self.min_confidence else part
 
-    def rows_to_deliver(self, table: PartTable, default_cut: float) -> Iterator[pa.Table]:
+    def rows_to_deliver(self, table: CaptionTable, default_cut: float) -> Iterator[pa.Table]:
         """For formats that show a caption without its confidence. Doubtful ones are marked in the column DOUBTFUL."""
         cut, doubtful = default_cut if self.min_confidence is None else self.min_confidence, 0
-        for part, is_doubtful in self._judged(rows_with_notes(table), cut):
+        for part, is_doubtful in self._judged(table, rows_with_notes(table), cut):
             doubtful += pc.sum(is_doubtful, min_count=0).as_py()
             yield part.append_column(DOUBTFUL, is_doubtful)
         if doubtful:
             count = counted(doubtful, "doubtful caption")
             log.warning("left out %s, with a confidence below %g; `min_confidence=0` keeps them", count, cut)
 
-    def _judged(self, parts: Iterable[pa.Table], cut: float) -> Iterator[tuple[pa.Table, pa.ChunkedArray]]:
-        """The rows that pass the other filters, and whether each is below the cut."""
-        has_confidence = False
+    def _judged(
+        self, table: CaptionTable, parts: Iterable[pa.Table], cut: float
+    ) -> Iterator[tuple[pa.Table, pa.ChunkedArray]]:
+        """Of the table's `parts`, the rows that pass the other filters, and whether each is below the cut."""
+        confidence, has_confidence = confidence_column(table.schema), False
+        corrected = pa.array(table.corrected_since(self.first_run), pa.string())
         for part in parts:
-            confidence = confidence_column(part.schema)
-            part = part.filter(pc.field("run_id") >= self.first_run)
+            part = part.filter((pc.field("run_id") >= self.first_run) | pc.field("uri").isin(corrected))
             for word in (self.search or "").split():
                 pattern = rf"(^|[^\pL\pN]){re.escape(word)}($|[^\pL\pN])" if word.isascii() else re.escape(word)
                 part = part.filter(pc.match_substring_regex(part["caption"], pattern, ignore_case=True))

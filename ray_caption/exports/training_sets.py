@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from PIL import ExifTags, Image
 
 from ray_caption.artifacts.caption_output import confidence_column
+from ray_caption.artifacts.corrections import PERSON, is_by_person
 from ray_caption.config.settings import BatchSettings, UrlSettings
 from ray_caption.errors import RayCaptionError, TemporaryError
 from ray_caption.exports.selection import DOUBTFUL
@@ -117,13 +118,14 @@ def _samples(parts: Iterable[pa.Table], urls: UrlSettings, left_out: Skipped) ->
             confidence = confidence_column(part.schema)
             contents = read_items(part.drop_columns("source_version"), limits.reads_in_flight, limits.max_bytes, urls)
             rows = part.select(["uri", "caption", "source_version", CHECKSUM, "model_id", confidence]).to_pylist()
-            for row, content in zip(rows, contents, strict=True):
+            for row, content, by_person in zip(rows, contents, is_by_person(part), strict=True):
                 photo = _photo(row, content, left_out)
                 if photo is None:
                     continue
                 # Readers take each line of a text for a caption of its own.
                 record = {"caption": " ".join(row["caption"].splitlines()), "confidence": row[confidence]}
                 record |= {"source": row["uri"], "origin": "model-labelled", "model_id": row["model_id"]}
+                record |= {"origin": PERSON, "model_id": None} if by_person else {}
                 yield _Sample(fingerprint(row["uri"]), *photo, record)
                 shown.update(shown.done + 1)
 

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from ray_caption.artifacts.caption_output import confidence_column
+from ray_caption.artifacts.corrections import is_by_person
 from ray_caption.artifacts.recipe import Recipe
 from ray_caption.config.settings import UrlSettings
 from ray_caption.datasets.corpus import hash_fraction
@@ -42,7 +43,10 @@ def write_gallery(
         shown = shown.append_column("references", part[references[0]] if references else pa.nulls(len(part)))
         rows = shown.append_column("confidence", part[confidence_column(schema)]).to_pylist()
         keywords.add(word for words in sure_keywords(part) for word in words)
-        for row, scored in zip(rows, scored_keywords(part), strict=True):
+        for row, scored, by_person in zip(rows, scored_keywords(part), is_by_person(part), strict=True):
+            row["by_person"] = by_person
+            if by_person:  # The model may have failed on it.
+                row["error_kind"], row["topics"] = None, row["topics"] or []
             row["keywords"] = scored[:_KEYWORDS_EACH]
             row["doubtful"] = row["confidence"] is not None and row["confidence"] < recipe.min_confidence
             doubtful_count += row["doubtful"]

@@ -6,8 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from ray_caption.artifacts.batch_run import BatchRun
-from ray_caption.artifacts.caption_output import add_columns_to_parts, warn_of_foreign_files
+from ray_caption.artifacts.caption_output import add_columns_to_parts, open_output, warn_of_foreign_files
+from ray_caption.artifacts.correcting import warn_of_changed_photos, write_into_parts
+from ray_caption.artifacts.corrections import CaptionTable
 from ray_caption.artifacts.exported_files import ExportedFiles
+from ray_caption.artifacts.journal import Journal
 from ray_caption.artifacts.recipe import Recipe, warn_of_upper_bound
 from ray_caption.artifacts.url_migration import respell_urls
 from ray_caption.batch.devices import check_precision
@@ -31,7 +34,6 @@ from ray_caption.sources.finding import find_sources
 from ray_caption.sources.listing import Indexer, Listing
 from ray_caption.sources.sampling import Sample
 from ray_caption.storage import files, lock
-from ray_caption.storage.tables import PartTable
 
 
 @lists_settings(CaptionSettings)
@@ -83,7 +85,7 @@ def run_caption(settings: CaptionSettings, executor: Executor) -> BatchRun:
         waits_for_listing = update.needs_whole_listing or any(each.prompt_columns for each in update.recipe.choices)
         with list_images(listing, head_start=not waits_for_listing) as plan:
             work = _plan_work(update, plan, executor)
-            _adapt_output(update, work.target.table, confirm_lock)
+            _adapt_output(update, work.table, confirm_lock)
 
             main = MainPass(work.first, plan, update.run_id, confirm_lock, update.recipe.min_confidence)
             main.run(executor)
@@ -93,6 +95,7 @@ def run_caption(settings: CaptionSettings, executor: Executor) -> BatchRun:
                 fallback = FallbackPass(work.fallback, plan, main.record, confirm_lock, update.recipe)
                 fallback.run(executor)
                 fallback.close()
+    _take_in_corrections(folder)
     _log_last_notes(main.record, update)
     return main.record
 
@@ -150,7 +153,7 @@ def _given_topics(captioner: PredictorSpec) -> Callable[[str], str] | None:
     return lambda uri: " ".join([word for word in given.of(uri) if word in vocabulary][:most])
 
 
-def _adapt_output(update: OutputUpdate, table: PartTable, confirm_lock: Callable[[], None]) -> None:
+def _adapt_output(update: OutputUpdate, table: CaptionTable, confirm_lock: Callable[[], None]) -> None:
     """An output that keeps its rows takes on this run's columns and recipe."""
     if update.old_rows is not OldRows.KEPT:
         return
@@ -158,6 +161,14 @@ def _adapt_output(update: OutputUpdate, table: PartTable, confirm_lock: Callable
         add_columns_to_parts(table, confirm_lock)
     if update.recipe != update.old_recipe:
         update.save_recipe()
+
+
+def _take_in_corrections(folder: str) -> None:
+    """Whoever made one while the job had the lock could not write it into the parts."""
+    journal = Journal(folder)
+    if journal.latest("correction"):
+        write_into_parts(folder, journal)
+        warn_of_changed_photos(open_output(folder, journal)[0])
 
 
 def _log_last_notes(run: BatchRun, update: OutputUpdate) -> None:

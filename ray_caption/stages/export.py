@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from ray_caption.artifacts.batch_run import run_ids
 from ray_caption.artifacts.caption_output import open_output
+from ray_caption.artifacts.correcting import warn_of_changed_photos
 from ray_caption.config.settings import UrlSettings
 from ray_caption.errors import InputError
 from ray_caption.exports.earlier_exports import write_export
@@ -80,6 +81,7 @@ def export(
     target = files.resolve_writable(dest) if dest is not None else None
     if target and files.is_under(target, table.folder):
         raise InputError(f"{dest} is inside the output, where Parquet readers would trip over it. Export elsewhere.")
+    warn_of_changed_photos(table)
     selection = Selection(_first_run_after(table, since), min_confidence, search, sentence_case)
     urls = UrlSettings(allow_private_urls=allow_private_urls, skip_noai=format in TRAINING_SETS and not keep_noai)
     teachers = [choice.describe_names() for choice in recipe.choices]

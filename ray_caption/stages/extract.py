@@ -5,13 +5,13 @@ from typing import Any
 
 from ray_caption.artifacts.batch_run import BatchRun, next_run_id
 from ray_caption.artifacts.model_folder import StoredModel, load_model_with_extractor
+from ray_caption.artifacts.provenance import runs_with_swaps
 from ray_caption.artifacts.workdir import FeatureSet, TopicSet, WorkDir
 from ray_caption.batch.devices import check_precision
 from ray_caption.batch.indexes import index_containers
 from ray_caption.batch.job import MainPass, list_images
 from ray_caption.batch.plan import Target
 from ray_caption.batch.predictor import ImageWork
-from ray_caption.batch.provenance import runs_with_swaps
 from ray_caption.batch.staging import Staging
 from ray_caption.captioners.features import FeatureSpec, choose_backbone
 from ray_caption.config.parsing import lists_settings, parse

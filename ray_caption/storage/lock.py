@@ -23,6 +23,10 @@ _RENEW_SECONDS = 3.0
 _EXPIRY_SECONDS = 20.0
 
 
+class InUseError(InputError):
+    """Another job has the lock."""
+
+
 @contextmanager
 def hold(folder: str) -> Iterator[Callable[[], None]]:
     """Lock a folder. Yields a check to call before each write, which raises if the lock has been lost."""
@@ -48,7 +52,7 @@ def is_held(folder: str) -> bool:
 
 
 def _in_use(folder: str) -> InputError:
-    return InputError(f"Another job is writing to {folder}. Wait for it, or use another folder.")
+    return InUseError(f"Another job is writing to {folder}. Wait for it, or use another folder.")
 
 
 @contextmanager

@@ -215,9 +215,12 @@ class PartTable:
         return files.join(self.folder, f"part-{run_id}-{number:06d}.parquet")
 
     def read(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """One part at a time. A column that an older part lacks is null."""
+        return (self.read_part(part, columns) for part in self.parts())
+
+    def read_part(self, part: str, columns: Sequence[str] | None = None) -> pa.Table:
+        """A column that an older part lacks is null."""
         schema = self.schema if columns is None else pa.schema(map(self.schema.field, columns))
-        return (conform(read_parquet(part, schema.names), schema) for part in self.parts())
+        return conform(read_parquet(part, schema.names), schema)
 
     def write_part(self, path: str, rows: pa.Table) -> None:
         write_parquet(path, conform(rows, self.schema), self.rows_per_group)

@@ -10,6 +10,7 @@ import ray_caption
 from ray_caption import InputError, RayCaptionError, TemporaryError
 from tests.support import local
 from tests.support.chat_server import completion, failure
+from tests.support.corrections import correct
 from tests.support.local import rows_by_name
 from tests.support.scenes import write_photos, write_strips
 
@@ -142,3 +143,16 @@ def test_a_failed_image_is_sent_again_when_a_value_in_its_prompt_changes(both, s
         (photos / "list.csv").write_text(f"path,kind,note\n16.png,{kind},{note}\n")
         assert run().fallback.planned == planned
     assert redone(out) == [16]
+
+
+def test_a_persons_caption_is_not_sent_and_survives_another_fallback(first, both, server, out):
+    first()
+    correct(out, {"16.png": "by hand"})
+    both()
+    assert sent(server) == DOUBTFUL[1:]
+    correct(out, {"18.png": "by hand too"})
+    both(fallback="openai:other", upgrade=True)
+    assert [rows_by_name(out)[name]["caption"] for name in ("16", "18")] == ["by hand", "by hand too"]
+    correct(out, {"16.png": "by hand"}, undo=True)
+    both(fallback="openai:other")
+    assert redone(out) == [16, 20, 22, 24]

@@ -68,6 +68,10 @@ OTHER_FLAGS = {
         ("export captions -o mine.csv", 2, "--overwrite"),
         ("export captions -o mine.csv --overwrite", 0, "Exported 63 rows"),
     ],
+    "corrections": [
+        ("correct captions unusual.csv --image-column shot --caption-column story --verbose", 0, "Corrected [1-9]"),
+        ("correct captions captions.csv --undo --json", 0, '"undone": [1-9]'),
+    ],
     "explain": [
         ("cp photos/1.jpg page.html", None, None),
         ("explain photos/1.jpg --output page.html --topics tags.csv --set beam_size=1", 2, "--overwrite"),

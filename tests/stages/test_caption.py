@@ -11,8 +11,8 @@ import pytest
 import ray_caption
 from ray_caption import InputError, RayCaptionError, TemporaryError
 from ray_caption.artifacts import caption_output
+from ray_caption.artifacts.corrections import CaptionTable
 from ray_caption.storage import files, lock
-from ray_caption.storage.tables import PartTable
 from tests.support import local
 from tests.support.scenes import scene_bytes, write_photos
 from tests.support.tiny import write_model
@@ -51,7 +51,7 @@ def test_the_columns(caption, photos, out):
     run = caption(photos, out, alternatives=2, beam_size=4)
     table = pd.read_parquet(out)
     expected = "uri caption score topics alternatives error error_kind source_version model_id run_id confidence"
-    assert list(table.columns) == expected.split()
+    assert list(table.columns) == [*expected.split(), "origin"]
     assert sorted(table.uri) == sorted(map(str, photos.iterdir()))
     assert table.caption.nunique() > 1
     assert table.error.isna().all()
@@ -116,7 +116,7 @@ def test_a_job_that_gets_nowhere_gives_up(caption, executor, photos, out):
 
 
 def test_no_commit_ever_shows_an_image_twice_or_loses_one(caption, photos, out, other_model, monkeypatch):
-    monkeypatch.setattr(caption_output, "PartTable", functools.partial(PartTable, rows_per_part=6))
+    monkeypatch.setattr(caption_output, "CaptionTable", functools.partial(CaptionTable, rows_per_part=6))
     caption(photos, out, batch_size=3, commit_seconds=0)
     assert len(list(out.glob("part-*"))) == 4
     seen, write = [], files.write_bytes

@@ -27,6 +27,7 @@ from ray_caption.images.decoding import decode_image
 from ray_caption.progress import log
 from tests.support import local
 from tests.support.chat_server import chat_server
+from tests.support.corrections import correct
 from tests.support.scenes import draw_scene, encode, scene_bytes
 from tests.support.shards import write_tar
 
@@ -64,6 +65,12 @@ class Killable(local.Watched):
             yield block
 
 
+def as_the_model_wrote(rows):
+    if "model_caption" not in rows:
+        return rows
+    return rows.assign(caption=rows.model_caption.where(rows.origin == "person", rows.caption))
+
+
 class Collection(RuleBasedStateMachine):
     """A few loose photos, many on a mount, and a shard."""
 
@@ -74,6 +81,7 @@ class Collection(RuleBasedStateMachine):
         (self.photos / "mount").mkdir(parents=True)
         self.scenes, self.safe, self.clock, self.beam_size = {}, set(), 0, 3
         self.shard, self.executor = self.photos / "a.tar", Killable(Checksums)
+        self.corrections = {}
         for number in range(20):
             self.put(f"mount/{number}.jpg", number)
         self.whole = write_tar(self.shard, [(f"{n}.jpg", scene_bytes(n)) for n in range(16)]).read_bytes()
@@ -137,9 +145,45 @@ class Collection(RuleBasedStateMachine):
         """A rule of its own, since few reruns both prune and reach their end."""
         self.rerun(prune=True, kill_after=None, max_bytes=10**6)
 
+    @rule(places=st.lists(st.integers(0, 50), min_size=1, max_size=4), undo=st.booleans())
+    def correct_or_undo(self, places, undo):
+        self.correct(places, undo)
+
+    def correct(self, places, undo=False):
+        known, self.clock = sorted(pd.read_parquet(self.out).uri), self.clock + 1
+        captions = {known[place % len(known)]: f"Correction {self.clock}" for place in places}
+        correct(self.out, captions, undo)
+        self.corrections = {uri: text for uri, text in self.corrections.items() if uri not in captions}
+        self.corrections |= {} if undo else captions
+
+    @rule(place=st.integers(0, 50), overwrite=st.booleans(), kill_after=st.none() | st.integers(1, 6))
+    def correct_while_a_job_runs(self, place, overwrite, kill_after):
+        def blocks_with_a_correction(blocks):
+            self.correct([place])
+            yield from blocks
+
+        self.change_the_decoding()
+        self.executor.tamper, self.executor.blocks_left = blocks_with_a_correction, kill_after
+        with suppress(KeyboardInterrupt, RayCaptionError):
+            self.run(overwrite=overwrite)
+        self.executor.tamper = lambda blocks: blocks
+        self.safe = set() if overwrite else self.safe
+
+    @invariant()
+    def each_correction_is_exported_and_nothing_else_passes_for_one(self):
+        ray_caption.export(self.out, dest=self.home / "exported.parquet")
+        self.check_corrections(pd.read_parquet(self.home / "exported.parquet"))
+
+    def check_corrections(self, rows):
+        by_people = rows[rows.origin != "model"].set_index("uri")
+        assert by_people.caption.to_dict() == {
+            uri: self.corrections[uri] for uri in rows.uri if uri in self.corrections
+        }
+        assert not as_the_model_wrote(rows).caption.str.startswith("Correction").any()
+
     @invariant()
     def no_uri_is_there_twice_and_no_unchanged_photo_has_lost_its_caption(self):
-        rows = pd.read_parquet(self.out)
+        rows = as_the_model_wrote(pd.read_parquet(self.out))
         assert rows.uri.is_unique
         captioned = set(rows.uri[rows.caption.notna()])
         assert self.safe <= captioned
@@ -166,7 +210,8 @@ class Collection(RuleBasedStateMachine):
         self.damage_or_mend_the_shard(0, 0)
         self.executor.blocks_left = None
         self.run(prune=True, retry_failed=True)
-        found = pd.read_parquet(self.out).set_index("uri").caption.fillna("error")
+        self.check_corrections(pd.read_parquet(self.out))
+        found = as_the_model_wrote(pd.read_parquet(self.out)).set_index("uri").caption.fillna("error")
         wanted = {
             uri: "error" if scene is None else f"{self.checksum(scene)} {self.beam_size}"
             for uri, scene in self.scenes.items()
@@ -209,7 +254,7 @@ class Catalogue(RuleBasedStateMachine):
         self.exports.mkdir()
         self.executor, self.prompt, self.signings = Killable(Echoes), "a {kind}", 0
         self.rows = [{"path": f"photos/{place}.bmp", "kind": "hat", "note": "new"} for place in range(6)]
-        self.theirs = {}
+        self.theirs, self.corrections = {}, {}
         self.logged, self.log_level = logging.StreamHandler(io.StringIO()), log.level
         log.addHandler(self.logged)
         log.setLevel(logging.DEBUG)
@@ -292,6 +337,14 @@ class Catalogue(RuleBasedStateMachine):
         with suppress(KeyboardInterrupt):
             self.run(self.out, kill_after)
 
+    @rule(place=PLACES, cell=CELLS)
+    def correct(self, place, cell):
+        """Of the photo as it was captioned, so the output is brought up to date first."""
+        self.rerun(kill_after=None)
+        photo, caption = str(self.photo(place)), f"{len(self.corrections)} {cell} by hand"
+        if correct(self.out, {photo: caption}).corrected:
+            self.corrections[photo] = caption, self.photo(place).read_bytes()
+
     @rule(format=st.sampled_from(["sidecar", "xmp", "webdataset", "jsonl"]))
     def export(self, format):
         """Perhaps from an output that is out of date, which an export may refuse."""
@@ -327,7 +380,12 @@ class Catalogue(RuleBasedStateMachine):
             assert self.run(self.out).planned == 0
             self.run(self.home / "fresh")
             found, fresh = (pd.read_parquet(each).set_index("uri") for each in (self.out, self.home / "fresh"))
-            pd.testing.assert_frame_equal(*(rows[list(FILLED_IN)].sort_index() for rows in (found, fresh)))
+            by_model = as_the_model_wrote(found)
+            pd.testing.assert_frame_equal(*(rows[list(FILLED_IN)].sort_index() for rows in (by_model, fresh)))
+            for uri in self.corrections.keys() & set(found.index):
+                fresh.loc[uri, "caption"], content = self.corrections[uri]
+                assert found.photo_changed[uri] == (Path(uri).read_bytes() != content)
+            assert found.caption.to_dict() == fresh.caption.to_dict()
             photos = list(map(self.photo, range(6)))
             wanted = [fresh.caption[str(photo)] for photo in photos]
             self.join()

@@ -26,6 +26,8 @@ class AnnotatedImage:
     """What its captions say that it is of, where the annotations mark that."""
     new_subject: bool = False
     """Whether the annotations say that no training photo has this subject."""
+    export_mark: str | None = None
+    """If its row was exported from an output: the run or the model that the row names."""
 
 
 @dataclass

@@ -25,6 +25,7 @@ _IMAGE_NAMES = re.compile(r"(image|img|photo|picture|pic)(name|file|filename|pat
 _CAPTION_NAMES = "captionstr text comment sentence description alt alttext raw txt prompt label annotation"
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _SPLIT_NAMES = ("split", "set", "subset", "partition")
+_EXPORT_MARKS = ("generated_caption_model_id", "caption_model_id", "run_id")
 _CHAT_KEYS = ("conversations", "messages")
 _IS_CHAT = "_is_chat"
 """A key that marks the rows that were made from chats."""
@@ -118,7 +119,14 @@ def from_rows(path: str, layout: Layout, rows: Iterable[Row]) -> Dataset:
             raise InputError(f"{where} puts {file} in {split}, and an earlier row in {image.split}. Choose one.")
         image.split = image.split or split
         image.captions += captions
+        image.export_mark = _export_mark(row)
     return Dataset("table", path, list(images.values()), left_out=left_out)
+
+
+def _export_mark(row: Mapping[str, Any]) -> str | None:
+    """Other tools have a `run_id` too, so it counts only beside a `model_id`."""
+    names = _EXPORT_MARKS if "model_id" in row else _EXPORT_MARKS[:-1]
+    return next((str(row[name]) for name in names if row.get(name)), None)
 
 
 def _captions(cell: Any) -> list[str]:
@@ -199,6 +207,7 @@ def read_parquet_table(path: str, given: Columns) -> Dataset:
         layout = find_layout(path, schema.names, given, embedded)
         is_download = {"status", "key", "url"} <= set(schema.names)  # As img2dataset writes them
         wanted = [layout.image, *layout.captions, layout.split, "status" if is_download else None]
+        wanted += [name for name in (*_EXPORT_MARKS, "model_id") if name in schema.names]
         columns = [name for name in dict.fromkeys(wanted) if name and name != embedded]
         uris = defaultdict(list)
         for cell in cells(parquet, path) if embedded and _needs_a_look(schema.field(embedded).type) else []:

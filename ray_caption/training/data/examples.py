@@ -4,8 +4,8 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from ray_caption.artifacts.provenance import runs_with_swaps
 from ray_caption.artifacts.workdir import WorkDir
-from ray_caption.batch.provenance import runs_with_swaps
 from ray_caption.datasets.corpus import CorpusImage
 from ray_caption.errors import InputError
 from ray_caption.progress import counted, log

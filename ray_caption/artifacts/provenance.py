@@ -51,7 +51,7 @@ def read_notes(part: str, uris: pa.ChunkedArray) -> pa.Table:
 def rows_with_notes(table: PartTable) -> Iterator[pa.Table]:
     """Each part, with the stamp and checksum of the files that its rows were made from."""
     for part in table.parts():
-        rows = conform(read_parquet(part, table.schema.names), table.schema)
+        rows = table.read_part(part)
         notes = read_notes(part, rows["uri"])
         is_ahead = pc.greater(notes["run_id"], rows["run_id"]).fill_null(False)
         for name in (STAMP, CHECKSUM):
