@@ -82,6 +82,8 @@ def _splits(images: dict[str, int]) -> str:
 
 def _corpus(summary: "CorpusSummary") -> Iterator[str]:
     yield f"{_splits(summary.images)}, {counted(summary.captions, 'caption')}"
+    if summary.corrections:
+        yield f"People's corrections: {summary.corrections:,} of those captions"
     if summary.teachers:
         yield f"Some or all captions are model-labelled, by {', '.join(summary.teachers)}"
     yield f"Vocabulary: {counted(summary.words, 'word')}, which make up {summary.known_share:.0%} of the training text"

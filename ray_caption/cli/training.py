@@ -31,15 +31,18 @@ def prepare(
     images: Annotated[str | None, Option(metavar="DIR", help="The photos, if not beside the annotations.")] = None,
     image_column: ImageColumn = None,
     caption_column: CaptionColumn = None,
+    only_corrections: Annotated[
+        bool, Option("--only-corrections", help="Of a caption output, take only the captions that people wrote.")
+    ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that ray-caption did not write.")] = False,
     config: Config = None,
     sets: Sets = None,
     verbose: Verbose = False,
 ) -> None:
     """Read and merge annotations, and build the vocabulary."""
-    columns = {"image_column": image_column, "caption_column": caption_column}
+    flags = {"image_column": image_column, "caption_column": caption_column, "only_corrections": only_corrections}
     settings = job_from(
-        ["prepare"], config, sets, datasets=datasets or None, images=images, overwrite=overwrite, **columns
+        ["prepare"], config, sets, datasets=datasets or None, images=images, overwrite=overwrite, **flags
     ).prepare
     results.show("prepare", ray_caption.prepare(workdir=workdir, **settings.model_dump()))
 

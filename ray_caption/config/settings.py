@@ -44,6 +44,8 @@ class PrepareSettings(ColumnSettings):
     """For a dataset without splits, the share of images kept for testing."""
     max_train_images: PositiveInt | None = None
     """Keep only this many training images, to save extraction. Common subjects are thinned, and rare ones stay."""
+    only_corrections: bool = False
+    """Of a caption output, take people's corrections and none of the model's captions."""
     overwrite: bool = False
     """Replace a `corpus.parquet` or `vocabulary.json` that ray-caption did not write."""
 

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ray_caption.artifacts.caption_output import teachers_of
+from ray_caption.artifacts.output_dataset import read_labelled
 from ray_caption.artifacts.workdir import Words, WorkDir
 from ray_caption.config.parsing import lists_settings, parse
 from ray_caption.config.settings import PrepareSettings, TopicSettings
-from ray_caption.datasets.annotations import read_datasets
 from ray_caption.datasets.annotations.dataset import Columns
 from ray_caption.datasets.corpus import SPLITS, build_corpus, hash_fraction
 from ray_caption.errors import InputError
@@ -42,6 +41,8 @@ class CorpusSummary(ShownAsTable):
     """The words and phrases that keep their capitals."""
     teachers: list[str]
     """The models that wrote some or all of the captions, which are then model-labelled."""
+    corrections: int
+    """The images whose captions are people's corrections of an output."""
 
 
 @lists_settings(PrepareSettings)
@@ -74,13 +75,16 @@ def run_prepare(workdir: files.PathLike, settings: PrepareSettings) -> CorpusSum
     folder = WorkDir(files.resolve_writable(workdir))
     if not settings.overwrite:
         folder.check_corpus_is_ours()
-    found = [
-        (dataset, _photo_folder(path, settings))
-        for path in map(files.resolve, settings.datasets)
-        for dataset in read_datasets(path, Columns(settings.image_column, settings.caption_column))
-    ]
+    columns, found, teachers, corrected = Columns(settings.image_column, settings.caption_column), [], set(), set()
+    for path in map(files.resolve, settings.datasets):
+        labelled = read_labelled(path, columns, settings.only_corrections)
+        found += [(dataset, _photo_folder(path, settings)) for dataset in labelled.datasets]
+        teachers |= set(labelled.teachers)
+        corrected |= labelled.corrected
+    if settings.only_corrections and not corrected:
+        raise InputError("`only_corrections` is for a caption output, and none of the datasets is one.")
     corpus, dropped = build_corpus(found, settings)
-    del found
+    del found, labelled
     # Features are stored in this order, and training reads them in runs of neighbours: mix them now.
     corpus.sort(key=lambda image: (SPLITS.index(image.split), hash_fraction(image.image_id, "order")))
     training = [image.captions for image in corpus if image.split == "train"]
@@ -94,7 +98,7 @@ def run_prepare(workdir: files.PathLike, settings: PrepareSettings) -> CorpusSum
         words=vocabulary.words,
         nouns=[noun for noun in nouns if uses[noun] >= settings.min_count],
         names=[name for name in names if all(uses[word] >= settings.min_count for word in tokenize(name))],
-        teachers=teachers_of(map(files.resolve, settings.datasets)),
+        teachers=sorted(teachers),
     )
     with lock.hold(folder.path):
         folder.save_corpus(corpus, words)
@@ -109,6 +113,7 @@ def run_prepare(workdir: files.PathLike, settings: PrepareSettings) -> CorpusSum
         dropped=dict(dropped),
         names=words.names,
         teachers=words.teachers,
+        corrections=sum(image.uri in corrected for image in corpus),
     )
 
 

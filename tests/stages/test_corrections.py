@@ -235,3 +235,30 @@ def test_writers_that_merge_the_journals_files_lose_nothing(tmp_path):
     latest = Journal(str(tmp_path)).latest("correction")
     assert len(latest) == 153 and [latest[writer].caption for writer in "abc"] == ["49"] * 3
     assert len(os.listdir(tmp_path / "_review")) < 40
+
+
+def test_prepare_tells_peoples_captions_from_the_models(caption, photos, out, tmp_path):
+    def prepare(**settings):
+        summary = ray_caption.prepare(out, tmp_path / "work", min_count=1, **settings)
+        corpus = pd.read_parquet(tmp_path / "work/corpus.parquet")
+        return summary, {
+            os.path.basename(row.uri): (row.image_id, row.split, *row.captions) for row in corpus.itertuples()
+        }
+
+    set_captions(out, dict.fromkeys(os.listdir(photos), "by the model"))
+    _, before = prepare()
+    with pytest.raises(InputError, match="has no corrections"):
+        prepare(only_corrections=True)
+    correct(out, {"1.jpg": OURS, "2.jpg": "of the earlier photo"})
+    (photos / "2.jpg").write_bytes(scene_bytes(9))
+    caption(photos, out)
+    with lock.hold(str(out)):
+        correct(out, {"3.jpg": "not in a part yet"})
+    peoples = {"1.jpg": (*before["1.jpg"][:2], OURS), "3.jpg": (*before["3.jpg"][:2], "not in a part yet")}
+
+    summary, corpus = prepare()
+    assert corpus == peoples | {"0.jpg": before["0.jpg"]}
+    assert (summary.corrections, len(summary.teachers)) == (2, 1)
+    assert summary.dropped == {"changed since their correction": 1}
+    summary, corpus = prepare(only_corrections=True)
+    assert (corpus, summary.corrections, summary.teachers) == (peoples, 2, [])

@@ -35,6 +35,11 @@ def read_datasets(path: str, columns: Columns = Columns()) -> list[Dataset]:  # 
         found = _read_folder(path, columns)
     else:
         raise InputError(f"{path} does not exist.")
+    return tidied(found, path)
+
+
+def tidied(found: list[Dataset], path: str) -> list[Dataset]:
+    """Without the images that have no caption, and with the splits that their paths tell."""
     for dataset in found:
         for image in dataset.images:
             image.captions = [caption for caption in image.captions if caption.strip()]
