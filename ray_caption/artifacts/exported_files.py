@@ -8,6 +8,7 @@ from ray_caption.storage import files
 
 _IN_A_SET = re.compile(rf"/({re.escape(TRAINING_SET_FILE)}|\d{{6}}\.tar|[0-9a-f]{{2}}/[0-9a-f]{{16}}\.\w+)$")
 """A set's record, a shard or a photo, from the set's folder on."""
+_LONGEST_IN_A_SET = 40  # Searching only the end of a path is quicker.
 
 
 class ExportedFiles:
@@ -20,7 +21,7 @@ class ExportedFiles:
 
     def __call__(self, path: str, root: str) -> bool:
         """Whether the file is in a training set below `root`. One that the user has named as `root` is wanted."""
-        if found := _IN_A_SET.search(path):
+        if found := _IN_A_SET.search(path, len(path) - _LONGEST_IN_A_SET):
             self._read_record(path[: found.start()], root)
         for folder, names in self._names.items():
             is_inside = path.startswith(f"{folder}/") and not files.is_under(root, folder)

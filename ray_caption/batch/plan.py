@@ -29,6 +29,8 @@ DONE, NEW = -2, -1
 _SAMPLE_PER_BUCKET = 2
 _VERIFIED_AT_ONCE = 4096
 _GROWTH = 1.5  # Each stretch costs a comparison and a new pool of workers, so there must be few.
+_IDLE_GROWTH = 8
+"""While all is done already, no worker waits for the next stretch, and each costs a comparison with every row."""
 _PLACES = pa.schema([("uri", pa.string()), ("_part", pa.int32())])
 
 
@@ -102,6 +104,7 @@ class Plan:
         self._scratch, self.listing = Scratch(scratch), listing
         self.spool = Spool(self._scratch, listing)
         self.repeated = 0
+        self._found_work = False
         self.backlogs: list[Backlog] = []
         self.count_under_way: Callable[[], int] = lambda: 0
         """Results that the workers have made, and not yet handed over."""
@@ -125,7 +128,7 @@ class Plan:
             with meter("Listing", None) as shown:
                 self.spool.extend(on_progress=shown.update)
         else:
-            self.spool.extend(_GROWTH * self.spool.rows)
+            self.spool.extend((_GROWTH if self._found_work else _IDLE_GROWTH) * self.spool.rows)
         for number in range(len(self.backlogs)):
             self._update(number)
 
@@ -161,6 +164,7 @@ class Plan:
             amended = (self._scratch.bucket(name, bucket) for bucket in range(BUCKETS))
             backlog.amendments = itertools.chain(backlog.amendments, amended)
         backlog.unchecked += comparison.unchecked
+        self._found_work |= bool((backlog.row_status != DONE).any())
 
     def _verified(self, comparison: Comparison, backlog: Backlog) -> Iterator[pa.Table]:
         """The amendments that still hold once the suspect files have been read. The other rows become due."""

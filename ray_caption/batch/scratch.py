@@ -46,7 +46,7 @@ class Scratch:
                     start += size
 
     def bucket(self, name: str, number: int) -> pa.Table:
-        return self.reader(f"{name}-{number}").read_all()
+        return self.reader(f"{name}-{number}").read_all().combine_chunks()
 
 
 def rebatch(tables: Iterable[pa.Table], rows_each: int) -> Iterator[pa.Table]:

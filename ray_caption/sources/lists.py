@@ -147,6 +147,8 @@ def _speller(base: str) -> Callable[[str], str | None]:
     def spell(entry: str) -> str | None:
         if not entry:
             return None
+        if entry[0] == "/":  # As most entries of a large list are
+            return file_uri(resolve_file(entry))
         address = parse_uri(entry)
         if address.kind == "url":
             return url_uri(entry)

@@ -127,11 +127,14 @@ def resolve_writable(path: PathLike) -> str:
 
 def resolver() -> Callable[[str], str]:
     """`resolve` for many absolute paths of files: each folder is looked up once."""
-    real_folder = functools.lru_cache(maxsize=4096)(os.path.realpath)
+
+    @functools.lru_cache(maxsize=4096)
+    def real_folder(folder: str) -> str:
+        return folder if is_remote(folder + "/") else os.path.realpath(folder + "/").rstrip("/")
 
     def resolve_file(path: str) -> str:
         folder, _, last = path.rpartition("/")
-        return path if is_remote(path) else f"{real_folder(folder + '/').rstrip('/')}/{last}"
+        return f"{real_folder(folder)}/{last}"
 
     return resolve_file
 
