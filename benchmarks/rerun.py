@@ -7,6 +7,7 @@ python -m benchmarks.rerun
 """
 
 import argparse
+import resource
 import sys
 import tempfile
 from pathlib import Path
@@ -76,8 +77,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         make_up(Path(scratch), options.rows)
-        seconds, peak = run_measured([sys.executable, "-m", __spec__.name, *sys.argv[1:], "--find-in", scratch])
-    print(f"Found the {options.rows // 100:,} new images beside {options.rows:,} rows: {seconds:.0f} s, {peak:.0f} MB")
+        _, peak = run_measured([sys.executable, "-m", __spec__.name, *sys.argv[1:], "--find-in", scratch])
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    cost = f"{used.ru_utime + used.ru_stime:.0f} CPU seconds, {peak:.0f} MB"
+    print(f"Found the {options.rows // 100:,} new images beside {options.rows:,} rows: {cost}")
 
 
 if __name__ == "__main__":

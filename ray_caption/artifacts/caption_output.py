@@ -146,7 +146,8 @@ def check_list_columns(table: PartTable, extras: pa.Schema) -> None:
         if (column.name, column.type) not in kept:
             raise InputError(
                 f"{table.folder} was begun without the list's column {column.name} ({column.type}). "
-                "Use another folder, or start again with `overwrite=True`."
+                "If it was begun with `image_column`, pass that again. Otherwise use another folder, "
+                "or start again with `overwrite=True`."
             )
 
 

@@ -40,6 +40,8 @@ class LoadedModel:
         precision: str = "auto",
         **given: Any,
     ) -> None:
+        if of_jobs := given.keys() & CaptionSettings.model_fields.keys() - CaptionerSettings.model_fields.keys():
+            raise InputError(f"`{min(of_jobs)}` is only for a job that writes an output. Use `ray_caption.caption`.")
         own = parse(CaptionerSettings, given).given()
         settings = parse(CaptionSettings, {**own, "model": model, "topics": topics, "precision": precision})
         check_decoding(settings)

@@ -64,6 +64,11 @@ def test_mistakes_are_named(tiny_model, tmp_path):
             Captioner(tiny_model, **settings)
 
 
+def test_a_setting_of_the_batch_job_is_called_so(tiny_model):
+    with pytest.raises(InputError, match="`embeddings` is only for a job"):
+        Captioner(tiny_model, embeddings=True)
+
+
 def test_a_seed_gives_a_photo_the_same_samples_in_any_batch(photos, tiny_model):
     def drawn(images, **settings):
         found = Captioner(tiny_model, sample=True, alternatives=4, **settings).caption(images)

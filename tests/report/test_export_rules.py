@@ -14,6 +14,7 @@ from PIL import ExifTags, Image
 
 import ray_caption
 from ray_caption import InputError, RayCaptionError, export
+from ray_caption.cli.results import show_captions
 from ray_caption.exports import training_sets
 from ray_caption.storage import files
 from tests.support.deliveries import CAPTIONS, set_captions
@@ -336,3 +337,11 @@ def test_a_comment_in_a_sidecar_stays_a_comment(out, photos, exiftool, before):
     set_captions(out, {"1.jpg": "newer"})
     export(out, "xmp")
     assert exiftool(sidecar)["Description"] == "newer" and sidecar.read_text().count("<!--mine-->") == 2
+
+
+def test_the_closing_hint_names_no_file_of_annotations(out, tmp_path, caplog, monkeypatch):
+    caplog.set_level("INFO", "ray_caption")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "captions.csv").write_text("image,caption\nphotos/1.jpg,Granny\n")  # As the README names them
+    show_captions(str(out), 1)
+    assert export(out, dest=caplog.messages[-1].partition(" -o ")[2]) == 4

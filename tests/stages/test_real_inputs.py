@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from ray_caption import InputError
 from ray_caption.sources.uris import image_name
 from tests.support.scenes import draw_scene, scene_bytes, write_photos
 from tests.support.shards import write_tar, zip_bytes
@@ -39,3 +40,12 @@ def test_a_folder_of_lists_with_a_chosen_column(caption, tmp_path):
     rows = pd.read_parquet(tmp_path / "out")
     expected = {"0.jpg": "shoes/a", "1.jpg": "shoes/a", "2.jpg": "shoes/b"}
     assert dict(zip(map(image_name, rows.uri), rows.path, strict=True)) == expected
+
+
+def test_a_rerun_that_forgets_its_column_of_photos_changes_nothing(caption, tmp_path):
+    write_photos(tmp_path, range(2))
+    (tmp_path / "list.csv").write_text("path,retouched\n0.jpg,1.jpg\n")
+    caption(tmp_path / "list.csv", tmp_path / "out", image_column="retouched")
+    with pytest.raises(InputError, match="`image_column`"):
+        caption(tmp_path / "list.csv", tmp_path / "out", prune=True)
+    assert list(pd.read_parquet(tmp_path / "out").uri) == [str(tmp_path / "1.jpg")]

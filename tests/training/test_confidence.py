@@ -51,6 +51,13 @@ def test_what_the_model_never_learned_is_doubtful_wherever_captions_show(
     assert alone.confidence == pytest.approx(rows.confidence[7], abs=1e-3)
 
 
+def test_explain_shows_the_confidence(trained_model, mixed, tmp_path):
+    photo = next(mixed.glob("*.jpg"))
+    ray_caption.explain(photo, tmp_path / "page.html", model=trained_model)
+    shown = (tmp_path / "page.html").read_text().partition("Confidence: ")[2][:4]
+    assert float(shown) == pytest.approx(ray_caption.Captioner(trained_model).caption(photo).confidence, abs=0.011)
+
+
 def test_an_output_keeps_its_cut_and_a_new_cut_redoes_nothing(trained_model, mixed, tmp_path):
     local.caption(mixed, tmp_path / "out", model=trained_model, limit=9)
     assert local.caption(mixed, tmp_path / "out", limit=9, min_confidence=1).planned == 0
