@@ -142,3 +142,8 @@ def test_a_folder_with_images_or_with_only_their_annotations_stays_a_folder(tmp_
     (tmp_path / "train.parquet").unlink()
     write_photos(tmp_path / "z", [0])
     assert find_sources(tmp_path) == [Source("folder", str(tmp_path))]
+
+
+def test_a_windows_list_whose_first_accent_comes_late(tmp_path):
+    (tmp_path / "list.txt").write_bytes(("plain.jpg\n" * 110_000 + "café.jpg\n").encode("cp1252"))
+    assert uris(tmp_path / "list.txt")[-1] == str(tmp_path / "café.jpg")
