@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ray_caption.stages.caption import caption
     from ray_caption.stages.check import check
     from ray_caption.stages.correct import correct
+    from ray_caption.stages.duplicates import duplicates
     from ray_caption.stages.estimate import estimate
     from ray_caption.stages.evaluate import evaluate
     from ray_caption.stages.explain import explain
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from ray_caption.stages.extract import extract
     from ray_caption.stages.prepare import prepare
     from ray_caption.stages.run import run
+    from ray_caption.stages.search import search
     from ray_caption.stages.status import status
     from ray_caption.stages.submit import submit
     from ray_caption.stages.topics import topics
@@ -39,6 +41,7 @@ __all__ = [
     "caption",
     "check",
     "correct",
+    "duplicates",
     "estimate",
     "evaluate",
     "explain",
@@ -46,6 +49,7 @@ __all__ = [
     "extract",
     "prepare",
     "run",
+    "search",
     "status",
     "submit",
     "topics",
@@ -63,6 +67,7 @@ _MODULES = {
     "caption": "stages.caption",
     "check": "stages.check",
     "correct": "stages.correct",
+    "duplicates": "stages.duplicates",
     "estimate": "stages.estimate",
     "evaluate": "stages.evaluate",
     "explain": "stages.explain",
@@ -70,6 +75,7 @@ _MODULES = {
     "extract": "stages.extract",
     "prepare": "stages.prepare",
     "run": "stages.run",
+    "search": "stages.search",
     "status": "stages.status",
     "submit": "stages.submit",
     "topics": "stages.topics",

@@ -53,6 +53,10 @@ class BackboneSpec(BaseModel):
         """All that decides the grids. The same weights under another name are the same backbone."""
         return self.model_dump(exclude={"name"}, exclude_none=True)
 
+    @property
+    def has_text_encoder(self) -> bool:
+        return self.architecture == transformers_format.ARCHITECTURE and self.arguments.get("global_pool") == "map"
+
     def describe(self) -> str:
         pooled = f", pooled to {self.grid} x {self.grid}" if self.grid else ""
         return f"{self.name} ({self.preprocessing.size} px{pooled})"

@@ -19,6 +19,7 @@ from ray_caption.storage.tables import conform, read_parquet, write_parquet
 from ray_caption.storage.threads import map_ahead
 
 Kind = Literal["correction", "judgement", "comparison"]
+JOURNAL_FOLDER = "_review"
 _FILE_NAME = re.compile(r"[0-9a-f]{16}\.parquet")
 _MOST_FILES, _READS_AT_ONCE, _TRIES = 32, 16, 5
 _MOVED = "moved"
@@ -54,7 +55,7 @@ class Journal:
     """One output's entries. Each file is read once, and `refresh` finds those that others have added."""
 
     def __init__(self, output: str) -> None:
-        self._folder = files.join(output, "_review")
+        self._folder = files.join(output, JOURNAL_FOLDER)
         self._files: dict[str, list[Entry]] = {}
         self.entries: list[Entry] = []
         """Oldest first."""

@@ -159,3 +159,9 @@ def _have_no_own_names(recipe: Content) -> None:
 _setting_added("decoding.name_bonus", was=1.0)  # Any value would do, as no model copied names.
 _setting_added("train.self_critical_temperature", was=1.0)
 _setting_added("train.drop_framing", was=False)
+
+
+@_migrates(RECIPE)
+def _keep_embeddings_as_grid_means(recipe: Content) -> None:
+    """They were that for a SigLIP model too. The output's new rows get the same kind."""
+    recipe.setdefault("embedding_kind", "grid_mean")

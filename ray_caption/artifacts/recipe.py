@@ -1,6 +1,7 @@
 """How an output's captions are made: the content of its `_captions.json`."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -12,6 +13,8 @@ from ray_caption.storage.documents import Document, fingerprint
 from ray_caption.text.prompts import prompt_columns
 
 RECIPE_FILE = "_captions.json"
+EmbeddingKind = Literal["joint", "grid_mean"]
+"""SigLIP's pooled vector, which lies in one space with its vectors of texts, or the mean of the decoder's grid."""
 
 
 class PromptedRecipe(BaseModel):
@@ -87,9 +90,15 @@ class Recipe(ModelChoice, Document):
     """The model that redoes the rows below `min_confidence`."""
     max_fallback_share: float = 1
     embeddings: bool = False
+    embedding_kind: EmbeddingKind = "grid_mean"
+    """It changes only when all rows are to be replaced, so that an output's vectors can be compared."""
     has_earlier_uris: bool = False
     """Whether rows may have URLs as an earlier release spelled them. `url_migration` brings those up to date."""
     own_names: OwnNames | None = None
+
+    @property
+    def embedding(self) -> EmbeddingKind | None:
+        return self.embedding_kind if self.embeddings else None
 
     @property
     def choices(self) -> list[ModelChoice]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ray_caption.artifacts.caption_output import model_copy_folder
 from ray_caption.artifacts.model_folder import STARTER_MODEL, StoredModel, bundled_models, load_model
-from ray_caption.artifacts.recipe import ModelChoice, OwnNames
+from ray_caption.artifacts.recipe import EmbeddingKind, ModelChoice, OwnNames
 from ray_caption.captioners.own_names import read_names
 from ray_caption.captioners.prompted import is_prompted, load_prompted
 from ray_caption.captioners.prompted.base import PromptedCaptioner
@@ -38,10 +38,10 @@ class Chosen:
         decoding: DecodingSettings,
         precision: str,
         topics: str | None,
-        embeddings: bool = False,
+        embedding: EmbeddingKind | None = None,
         own_names: OwnNames | None = None,
     ) -> CaptionerSpec:
-        return self.prompted or TrainedCaptioner.load(self.trained, decoding, precision, topics, embeddings, own_names)
+        return self.prompted or TrainedCaptioner.load(self.trained, decoding, precision, topics, embedding, own_names)
 
 
 def choose_models(

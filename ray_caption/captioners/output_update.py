@@ -77,9 +77,7 @@ class OutputUpdate:
         """Load the model and the fallback, and check that the input suits them."""
         recipe, settings, table = self.recipe, self.settings, self.table
         chosen, chosen_fallback = self.models
-        first = chosen.captioner(
-            recipe.decoding, settings.precision, recipe.topics, recipe.embeddings, recipe.own_names
-        )
+        first = chosen.captioner(recipe.decoding, settings.precision, recipe.topics, recipe.embedding, recipe.own_names)
         fallback = None
         if chosen_fallback:  # Its keywords replace the first model's, so it needs the user's names too.
             own_names = recipe.own_names if any(map(names_of, chosen_fallback.trained)) else None

@@ -11,11 +11,11 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 
 from ray_caption.artifacts.backbone_files import BackboneFiles
 from ray_caption.artifacts.model_folder import StoredModel
 from ray_caption.artifacts.name_list import NameList
+from ray_caption.artifacts.recipe import EmbeddingKind
 from ray_caption.batch.devices import GPU_BATCH, DeviceConfig
 from ray_caption.captioners.cuda import Replayed, one_ahead
 from ray_caption.captioners.encoding.grid_encoder import GridEncoder, grid_encoder
@@ -192,12 +192,12 @@ class CaptionPredictor(_TorchPredictor):
         models: Sequence[StoredModel],
         decoding: DecodingSettings,
         given: "GivenTopics | None" = None,
-        embeddings: bool = False,
+        embedding: EmbeddingKind | None = None,
         name_list: NameList | None = None,
     ) -> None:
         """`name_list` gives keywords, and takes the place of the list of a model that copies names."""
         super().__init__(device_config)
-        self._decoding, self._given, self._embeddings = decoding, given, embeddings
+        self._decoding, self._given, self._embedding_kind = decoding, given, embedding
         # Beside an int8 backbone, a float32 decoder would be a large part of the time.
         self._dtype = float_type("auto" if device_config.precision == "int8" else device_config.precision, self._device)
         self._members: list[_Member] = []
@@ -207,7 +207,7 @@ class CaptionPredictor(_TorchPredictor):
             model = CaptioningModel.from_stored(stored, name_list).to(self._device).cast_weights(self._dtype)
             confidence = Confidence.from_bytes(stored.confidence).to(self._device) if stored.confidence else None
             self._members.append(_Member(model, frozen.spec.id, own.spec.id, confidence))
-            for source in [own] if given and not name_list else [frozen, own]:
+            for source in [own] if given and not name_list and embedding != "joint" else [frozen, own]:
                 if source.spec.id not in self._encoders:
                     self._encoders[source.spec.id] = grid_encoder(source, device_config, stored.calibration)
         self._models = [member.model for member in self._members]
@@ -297,10 +297,15 @@ class CaptionPredictor(_TorchPredictor):
         seeds = [zlib.crc32(image.tobytes()) for image in pixels] if self._decoding.sample else []
         naming = self._namer(inputs.by_backbone[self._members[0].topics_from].pooled) if self._namer else None
         decoded = decode(self._models, grids, topic_words, naming and Subjects.of(naming), self._decoding, seeds)
-        embedding = F.normalize(grids[0].float().mean(dim=1), dim=1) if self._embeddings else None
+        embedding = self._embedding(inputs.by_backbone)
         return _Results(
             decoded, topic_words, naming, self._confidence(decoded, grids, evidence), embedding, _finite(grids)
         )
+
+    def _embedding(self, by_backbone: ByBackbone) -> Tensor | None:
+        """The joint kind is the frozen backbone's, as a fine-tuned one has left the text encoder's space."""
+        first, kind = self._members[0], self._embedding_kind
+        return by_backbone[first.topics_from if kind == "joint" else first.grids_from].embedding(kind) if kind else None
 
     def _confidence(self, decoded: Decoded, grids: list[Tensor], evidence: list[Tensor | None]) -> Tensor | None:
         """An ensemble's is the mean over those of its members that have an estimate."""

@@ -55,12 +55,14 @@ def choose_recipe(
 
     topic_set = TopicSet.find(files.join(topics, "_topics.json")) if topics and files.is_folder(topics) else None
     extractors = [model.description.extractor for model in first.trained] + ([topic_set.extractor] if topic_set else [])
+    reads_text = first.trained and first.trained[0].description.backbone.has_text_encoder
     recipe = Recipe(
         **dict(first.record),
         topics=topics,
         upper_bound=any(extractor.upper_bound for extractor in extractors),
         decoding=decoding,
         embeddings=embeddings,
+        embedding_kind="joint" if reads_text else "grid_mean",
         own_names=choose_own_names(settings, stored.own_names if stored and not settings.model else None),
         fallback=fallback.record if fallback else stored_fallback,
         **limits,

@@ -10,7 +10,7 @@ from ray_caption.artifacts.backbone_files import BackboneFiles, Preprocessing
 from ray_caption.artifacts.caption_output import EMBEDDING, KEYWORD_SCORES, KEYWORDS
 from ray_caption.artifacts.model_folder import CALIBRATION_FILE, StoredModel, frozen_backbones
 from ray_caption.artifacts.name_list import NameList, bundled_names
-from ray_caption.artifacts.recipe import OwnNames, ensemble_id
+from ray_caption.artifacts.recipe import EmbeddingKind, OwnNames, ensemble_id
 from ray_caption.batch.devices import ActorNeeds, DeviceConfig, choose_precision, network_needs
 from ray_caption.captioners.own_names import load_own_names
 from ray_caption.captioners.spec import CaptionerSpec
@@ -33,7 +33,7 @@ class TrainedCaptioner(CaptionerSpec):
     decoding: DecodingSettings
     precision: str
     given_topics: GivenTopics | None = None
-    embeddings: bool = False
+    embedding: EmbeddingKind | None = None
     name_list: NameList | None = None
     """For the keywords, and for the captions of a model that copies names."""
 
@@ -44,7 +44,7 @@ class TrainedCaptioner(CaptionerSpec):
         decoding: DecodingSettings,
         precision: str,
         topics: str | None,
-        embeddings: bool = False,
+        embedding: EmbeddingKind | None = None,
         own_names: OwnNames | None = None,
     ) -> "TrainedCaptioner":
         """Fetch the backbones, read the table of `topics`, and encode the user's names."""
@@ -54,7 +54,7 @@ class TrainedCaptioner(CaptionerSpec):
             if not models[0].name_list:
                 log.warning("This model does not copy names into its captions, so yours will be only keywords.")
         return cls(
-            models, backbones, decoding, precision, read_topics(topics) if topics else None, embeddings, name_list
+            models, backbones, decoding, precision, read_topics(topics) if topics else None, embedding, name_list
         )
 
     @property
@@ -63,7 +63,7 @@ class TrainedCaptioner(CaptionerSpec):
 
     @property
     def columns(self) -> list[pa.Field]:
-        return ([KEYWORDS, KEYWORD_SCORES] if self.name_list else []) + ([EMBEDDING] if self.embeddings else [])
+        return ([KEYWORDS, KEYWORD_SCORES] if self.name_list else []) + ([EMBEDDING] if self.embedding else [])
 
     @property
     def inputs(self) -> Preprocessing:
@@ -80,7 +80,7 @@ class TrainedCaptioner(CaptionerSpec):
         from ray_caption.captioners.predictors import CaptionPredictor
 
         return CaptionPredictor(
-            device, self.backbones, self.models, self.decoding, self.given_topics, self.embeddings, self.name_list
+            device, self.backbones, self.models, self.decoding, self.given_topics, self.embedding, self.name_list
         )
 
     def check_input(self, columns: Sequence[str], uris: Iterable[str]) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ray_caption.cli import captioning, jobs, reviewing, training
+from ray_caption.cli import captioning, finding, jobs, reviewing, training
 
 app = typer.Typer(
     help="Train image captioners and caption stored images at scale, on Ray. Paths may be local or s3://.",
@@ -37,6 +37,8 @@ app.command()(captioning.caption)
 app.command()(captioning.export)
 app.command()(captioning.explain)
 app.command()(captioning.status)
+app.command()(finding.search)
+app.command()(finding.duplicates)
 app.command()(reviewing.correct)
 app.command()(training.prepare)
 app.command()(training.extract)

@@ -323,7 +323,7 @@ class CaptionSettings(EstimateSettings, UrlSettings, CaptionerSettings, BatchSet
     min_confidence: Annotated[float, Field(ge=0, le=1)] = DEFAULT_MIN_CONFIDENCE
     """Captions with a lower `confidence` are counted and shown as doubtful. An output keeps the last one given."""
     embeddings: bool = False
-    """Store each image's unit vector in the column `embedding`. An output keeps this."""
+    """Store each image's unit vector in the column `embedding`, for `search` by meaning. An output keeps this."""
     image_column: str | None = None
     """In a list, the column that names the photos. Default: the one with a usual name, else the one that has them."""
     split: Split | None = None

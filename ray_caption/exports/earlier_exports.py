@@ -29,7 +29,7 @@ _WAY_ON = "Use another name, or `overwrite=True`."
 
 
 def write_export(
-    path: str, write: Callable[[BinaryIO], int], table: PartTable, teachers: list[str], overwrite: bool
+    path: str, write: Callable[[BinaryIO], int], table: PartTable | None, teachers: list[str], overwrite: bool
 ) -> int:
     """Write the file and its record. Returns what `write` returns."""
     real_path = files.follow_link(path)
@@ -45,6 +45,16 @@ def write_export(
             record.earlier_digests = {name: earlier} if earlier else {}
             record.save(record_path(real_path))
     return rows
+
+
+def checked_target(path: files.PathLike, output: files.PathLike, overwrite: bool) -> str:
+    """The file for a result that is slow to make. A mistake in it is told before the work."""
+    target = files.resolve_writable(path)
+    if files.is_folder(target) or files.is_under(target, files.resolve(output)):
+        raise InputError(f"{path} is a folder, or is inside the output. Name a file elsewhere.")
+    if not overwrite:
+        check_replaceable(files.follow_link(target))
+    return target
 
 
 def check_replaceable(path: str, table: PartTable | None = None) -> str | None:

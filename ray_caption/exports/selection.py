@@ -17,7 +17,7 @@ from ray_caption.text.tokens import sentence_case
 
 KEYWORDS, KEYWORD_SCORES = "keywords", "keyword_scores"
 DOUBTFUL = "_doubtful"
-_SURE_KEYWORD = 0.5
+SURE_KEYWORD = 0.5
 """A tag has no room for a score, so only a keyword that is likely to be right becomes one."""
 _MAX_LOST_SHARE = 0.25
 
@@ -86,7 +86,7 @@ def scored_keywords(part: pa.Table) -> list[list[tuple[str, float]]]:
 
 
 def sure_keywords(part: pa.Table) -> list[list[str]]:
-    return [[word for word, score in row if score >= _SURE_KEYWORD] for row in scored_keywords(part)]
+    return [[word for word, score in row if score >= SURE_KEYWORD] for row in scored_keywords(part)]
 
 
 def is_large_loss(lost: int, total: int) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ray_caption.artifacts.backbone_files import BackboneFiles
+from ray_caption.artifacts.recipe import EmbeddingKind
 from ray_caption.errors import InputError
 from ray_caption.models.transformers_weights import timm_weights
 
@@ -24,6 +25,12 @@ class Features(NamedTuple):
     def grids(self) -> Tensor:
         """What decoders and topic extractors read: each cell, followed by the pooled vector."""
         return torch.cat([self.cells, self.pooled[:, None].expand(-1, self.cells.shape[1], -1)], dim=2)
+
+    def embedding(self, kind: EmbeddingKind) -> Tensor:
+        """A unit vector for each image."""
+        if kind == "joint":
+            return F.normalize(self.pooled.float(), dim=1).half().float()  # Rounded, it compresses far better.
+        return F.normalize(torch.cat([self.cells.float().mean(dim=1), self.pooled.float()], dim=1), dim=1)
 
     def half(self) -> "Features":
         return Features(self.cells.half(), self.pooled.half())

@@ -3,7 +3,6 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -14,16 +13,13 @@ from ray_caption.artifacts.recipe import Recipe
 from ray_caption.config.settings import UrlSettings
 from ray_caption.datasets.corpus import hash_fraction
 from ray_caption.exports.selection import keyword_columns, scored_keywords, sure_keywords
-from ray_caption.pages.rendering import Picture, render, script, thumbnail
+from ray_caption.pages.rendering import pictures_of, render, script
 from ray_caption.pages.tallies import Commonest, Distinct
-from ray_caption.progress import counted, log
-from ray_caption.sources.reading import read_image
 from ray_caption.sources.uris import image_name
 from ray_caption.sources.urls import SIGNED_URL
 
 _SAMPLE, _DOUBTFUL, _COMMONEST, _ERRORS_EACH = 48, 24, 15, 5
 _KEYWORDS_EACH = 8
-_PIXELS, _READS_AT_ONCE = 320, 8
 _COLUMNS = ["uri", "caption", "score", "topics", "error", "error_kind", "model_id"]
 _REFERENCE_COLUMNS = ("captions", "references", "input_caption")
 """Of a corpus or a list. A list's `caption` is stored as the last."""
@@ -64,12 +60,7 @@ def write_gallery(
         sample = heapq.nsmallest(_SAMPLE, sample + good, key=lambda row: hash_fraction(row["uri"], "gallery"))
         doubtful = heapq.nsmallest(_DOUBTFUL, doubtful + [row for row in good if _has_a_number(row)], key=_sureness)
     names = {row["uri"]: row.get(SIGNED_URL) or row["uri"] for row in sample + doubtful}
-    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-        found = dict(zip(names, pool.map(lambda name: _picture(name, urls), names.values()), strict=True))
-    pictures = {uri: each if isinstance(each, Picture) else None for uri, each in found.items()}
-    unread = [f"{uri}: {each}" for uri, each in found.items() if not isinstance(each, Picture)]
-    if unread:
-        log.warning("the page lacks %s that cannot be read now, such as %s", counted(len(unread), "photo"), unread[0])
+    pictures = pictures_of(names, urls)
     described = {choice.model_id: choice.describe_model() for choice in recipe.choices}
     tallies = {"captions": captions, "topics": topics} | ({"keywords": keywords} if keyword_columns(schema) else {})
     page = render(
@@ -107,10 +98,3 @@ def _sureness(row: dict[str, Any]) -> tuple[float, float]:
 def _references(row: dict[str, Any]) -> list[str]:
     texts = row["references"] if isinstance(row["references"], list) else [row["references"]]
     return [text for text in texts if isinstance(text, str) and text.strip()]
-
-
-def _picture(uri: str, urls: UrlSettings | None) -> Picture | Exception:
-    try:
-        return thumbnail(read_image(uri, urls), _PIXELS)
-    except Exception as error:  # It has moved or changed since it was captioned, and decoders raise anything.
-        return error

@@ -55,10 +55,15 @@ def listed_names(items: pa.Table) -> list[str]:
     return pc.coalesce(items[SIGNED_URL], items["uri"]).to_pylist()
 
 
+def uri_of(name: str, urls: UrlSettings | None = None) -> str:
+    """From a path or a `uri`. A URL is refused without `urls`."""
+    is_uri = name.startswith((*MEMBER_SCHEMES, "file://")) or (urls and is_url(name))
+    return name if is_uri else file_uri(files.resolve(name))
+
+
 def read_image(name: str, urls: UrlSettings | None = None) -> bytes:
     """One image, by its path or its `uri`."""
-    is_uri = name.startswith((*MEMBER_SCHEMES, "file://")) or (urls and is_url(name))
-    items = as_items([name if is_uri else file_uri(files.resolve(name))])
+    items = as_items([uri_of(name, urls)])
     ((data, _),) = read_items(items, 1, BatchSettings().max_bytes, urls)
     if not isinstance(data, bytes):
         raise data

@@ -72,6 +72,10 @@ OTHER_FLAGS = {
         ("correct captions unusual.csv --image-column shot --caption-column story --verbose", 0, "Corrected [1-9]"),
         ("correct captions captions.csv --undo --json", 0, '"undone": [1-9]'),
     ],
+    "finding": [
+        ("search captions ball --json --output a.html --overwrite --allow-private-urls --verbose", 0, '"score"'),
+        ("duplicates captions --output a.jsonl --overwrite --allow-private-urls --verbose", 0, r"in \d+ groups"),
+    ],
     "explain": [
         ("cp photos/1.jpg page.html", None, None),
         ("explain photos/1.jpg --output page.html --topics tags.csv --set beam_size=1", 2, "--overwrite"),
