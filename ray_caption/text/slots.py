@@ -6,11 +6,14 @@ from typing import Protocol
 
 from ray_caption.text.inflection import indefinite_article
 from ray_caption.text.tokens import tokenize
+from ray_caption.text.topic_words import MODIFIERS
 
 SLOTS = SINGULAR_SLOT, PLURAL_SLOT = ("<name>", "<names>")
 """No caption has these, as the tokenizer drops angle brackets."""
 
 _ARTICLES = ("a", "an")
+_ADJECTIVES = "pale bright colorful shiny fluffy shaggy striped plaid wooden metal plastic leather fresh empty"
+_DESCRIBING = MODIFIERS | {"and", "very", *_ADJECTIVES.split()}
 _MAX_NAME_WORDS = 3
 
 
@@ -75,13 +78,24 @@ def fill_slots(words: Sequence[str], noun: Noun) -> list[str]:
         text = noun.plural if word == PLURAL_SLOT else noun.name
         if filled[-1:] == tokenize(text)[:1]:  # Not "a red red panda"
             filled.pop()
-        if filled and filled[-1] in _ARTICLES:
-            filled.pop()
-            if noun.form == "count":
-                text = noun.name
-                filled.append(indefinite_article(text))
+        article = _article_of_next_noun(filled)
+        if article is not None and noun.form != "count":
+            del filled[article]
+        elif article is not None:
+            text = noun.name
+            filled[article] = indefinite_article([*filled, text][article + 1])
         filled.append(text)
     return filled
+
+
+def _article_of_next_noun(words: Sequence[str]) -> int | None:
+    """The place of the "a" in "on a black and white", but not in "a man wearing" or "an orange and"."""
+    if words and words[-1] == "and":
+        return None
+    for place in reversed(range(len(words))):
+        if words[place] not in _DESCRIBING:
+            return place if words[place] in _ARTICLES else None
+    return None
 
 
 def _endings(name: str) -> list[tuple[str, ...]]:

@@ -14,6 +14,7 @@ _CLITIC = rf"(?:n't|'(?:s|re|ve|ll|d|m))(?!{_LETTER})"
 _PIECE = rf"(?:(?!{_CLITIC}){_LETTER})+"
 _TOKEN = re.compile(rf"{_CHARACTER}|{_CLITIC}|\d+(?:[.,:]\d+)+|{_PIECE}(?:(?!{_CLITIC})[-'/]{_PIECE})*")
 SENTENCE_END = re.compile(r"""[.!?]["'\u201d)]?(?=\s|$)|[\u3002\uff01\uff1f]""")
+_NEEDLESS_SPACE = re.compile(rf" (?:(?={_CLITIC})|(?<=[{_UNSPACED}] )(?=[{_UNSPACED}]))")
 _PLAIN_SENTENCE = re.compile(r"[a-z, ]*+[. ]*")
 _FRAMING = re.compile(
     r"(this is |there is |here is )?(an? )?(very )?(close[- ]?up( view| shot| photo| picture| image)?|side view|"
@@ -41,7 +42,7 @@ def with_spaces(text: str) -> str:
 
 
 def detokenize(tokens: Iterable[str]) -> str:
-    return re.sub(rf" (?={_CLITIC})|(?<=[{_UNSPACED}]) (?=[{_UNSPACED}])", "", " ".join(tokens))
+    return _NEEDLESS_SPACE.sub("", " ".join(tokens))
 
 
 def sentence_case(caption: str) -> str:

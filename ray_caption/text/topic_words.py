@@ -24,7 +24,7 @@ _LINKS = _words("is are was were has have had be been being while that who which
 _OTHER_GRAMMAR = _words(
     "and or but it they he she him them himself herself there one other others very not no all both something someone"
 )
-_MODIFIERS = _words(
+MODIFIERS = _words(
     "black white red blue green yellow orange brown pink purple gray grey tan gold silver dark light blond blonde "
     "young old older younger little small large big tall long short high medium open curly brightly"
 )
@@ -84,7 +84,7 @@ def word_class(word: str, nouns: Collection[str]) -> str:
     """A rough class, as in simNet's Figure 4."""
     if word in nouns:
         return "object"
-    if word in _MODIFIERS or word in _NUMBERS:
+    if word in MODIFIERS or word in _NUMBERS:
         return "attribute"
     if word in _PREPOSITIONS or _looks_like_verb(word):
         return "relation"
@@ -100,13 +100,13 @@ def _ranked(counts: Counter[str]) -> dict[str, int]:
 
 
 def _is_content(word: str) -> bool:
-    return not (word in GRAMMAR_WORDS or word in _MODIFIERS or word in _NOT_OBJECTS or word.isdigit())
+    return not (word in GRAMMAR_WORDS or word in MODIFIERS or word in _NOT_OBJECTS or word.isdigit())
 
 
 def _opens_phrase(before: str, word: str) -> bool:
     if _looks_like_verb(word):  # "a building", but not "in red running"
         return before in _DETERMINERS or before in _PREPOSITIONS
-    return before == "" or before in _DETERMINERS or before in _PREPOSITIONS or before in _MODIFIERS
+    return before == "" or before in _DETERMINERS or before in _PREPOSITIONS or before in MODIFIERS
 
 
 def _closes_phrase(after: str) -> bool:

@@ -41,6 +41,11 @@ def test_an_uncommon_name_becomes_a_slot(caption, name, expected):
         ("a <name> on a plate", SUSHI, "sushi on a plate"),
         ("a man in a <name>", JEANS, "a man in jeans"),
         ("a red <name> in a tree", PANDA, "a red panda in a tree"),
+        ("a green and yellow striped <names>", JEANS, "green and yellow striped jeans"),
+        ("a plate with a fresh <name>", SUSHI, "a plate with fresh sushi"),
+        ("a brown <names> flies", OWL, "a brown owl flies"),
+        ("a man wearing blue <names>", JEANS, "a man wearing blue jeans"),
+        ("an orange and <name>", SUSHI, "an orange and sushi"),
         ("<name>", noun("invoice"), "an invoice"),
     ],
 )
