@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ray_caption.errors import InputError
 
-GPU_BATCH = 256
-"""Images that a model of ours takes at once on a GPU."""
+GPU_BATCH = 512
+"""Images that a model of ours takes at once on a GPU. The search's kernels are too small to fill a card with fewer."""
 
 
 @dataclass(frozen=True)

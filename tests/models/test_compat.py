@@ -38,3 +38,12 @@ def test_instructions_that_the_kernels_may_not_use_do_not_count(cap, expected, m
     monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: True)
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap)
     assert (compat.cpu_has_vnni(), compat.cpu_has_bfloat16()) == expected
+
+
+def test_a_network_is_compiled_once_for_all_batch_sizes(monkeypatch):
+    graphs, real = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda network: real(network, backend=lambda g, _: graphs.append(g) or g))
+    network = torch.nn.Linear(3, 2)
+    forward = compat.compile_for_any_batch(network)
+    assert all(forward(rows).allclose(network(rows)) for rows in map(torch.rand, [(2, 3), (5, 3), (9, 3)]))
+    assert len(graphs) == 1

@@ -11,6 +11,7 @@ from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.encoding.openvino_backbone import compile_backbone
 from ray_caption.errors import RayCaptionError
 from ray_caption.models.backbone import Backbone, Features
+from ray_caption.models.compat import compile_for_any_batch
 from ray_caption.models.devices import float_type, to_device, type_name
 from ray_caption.progress import log
 
@@ -44,5 +45,5 @@ def torch_encoder(
     source: BackboneFiles, device: torch.device, dtype: torch.dtype, compiled: bool = False
 ) -> GridEncoder:
     backbone = Backbone(source).to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    forward = torch.compile(backbone, dynamic=True) if compiled else backbone
+    forward = compile_for_any_batch(backbone) if compiled else backbone
     return torch.inference_mode()(lambda pixels: forward(to_device(pixels, device)).half())

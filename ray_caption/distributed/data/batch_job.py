@@ -153,7 +153,7 @@ def _dataset(work: ImageWork, plan: Plan, pool: Pool, demand: LoaderDemand) -> I
             batch_format="pyarrow",
             num_cpus=pool.feeder_cpus,
             max_retries=MAX_RETRIES,
-            compute=ray.data.TaskPoolStrategy(size=pool.feeders),
+            compute=ray.data.TaskPoolStrategy(size=min(pool.feeders, len(tickets))),  # Ray warns of idle places.
         )
         results = compat.map_batches(
             pixels,
