@@ -10,22 +10,21 @@ extract:
   backbone: google/siglip-base-patch16-224
   size: 160  # Half the tokens of 224. At 128, SigLIP no longer sees what is there.
   grid: 5
-  precision: int8  # For CPUs. On GPUs, add --set extract.precision=auto.
 
 topics:
   source: names
   folds: 3
-  epochs: 1
+  epochs: 2
 
 model:
   visual_attention_size: 96
   topics: 5
-  dropout: 0.25
+  dropout: 0.3
 
 train:
   balance: 0.3
   drop_framing: true
   epochs: 5
-  batch_size: 48
+  batch_size: 64
   learning_rate: 3e-3
   gate_warm_up: 0.1
