@@ -53,6 +53,8 @@ def read_results(path: str) -> Iterator[CaptionedImage]:
         return
     if files.stat(path) is None:
         raise InputError(f"{path} does not exist.")
+    if path.lower().endswith((".parquet", ".csv")):
+        raise InputError(f"{path} is a table. Name the output's folder, or a COCO results file.")
     entries = read_json(path)
     try:
         for entry in entries if isinstance(entries, list) else [None]:

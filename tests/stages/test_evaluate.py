@@ -140,3 +140,10 @@ def test_against_compares_image_by_image_on_those_that_both_have(tmp_path, no_ja
     assert 0 < scores["CIDEr_difference_low"] < scores["CIDEr_difference"] < scores["CIDEr_difference_high"]
     with pytest.raises(InputError, match="no image in common"):
         evaluate(*write(tmp_path, ours[:5], references), against=other)
+
+
+def test_an_exported_table_is_refused_with_what_to_give_instead(tmp_path):
+    (tmp_path / "captions.parquet").write_bytes(b"PAR1\x15\x04\x15\xff")
+    (tmp_path / "references.csv").write_text("file_name,caption\n1.jpg,a dog\n")
+    with pytest.raises(InputError, match="is a table. Name the output's folder"):
+        evaluate(tmp_path / "captions.parquet", tmp_path / "references.csv")
