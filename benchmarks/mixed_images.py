@@ -1,6 +1,8 @@
 """Draws the 100 images on which captions are read: 50 ordinary photos, 30 unusual ones and 20 non-photos.
 
-python -m benchmarks.mixed_images PASCAL_PHOTOS IMAGENET_PHOTOS OUTPUT
+python -m benchmarks.mixed_images PASCAL_PHOTOS VARIED_TEST_PHOTOS OUTPUT
+
+The bundled models have learned from the other splits of `varied`.
 """
 
 import argparse

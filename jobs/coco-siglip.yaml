@@ -1,5 +1,4 @@
-# The first of the two jobs that make the bundled model `siglip`, from all or part of COCO in Karpathy's layout.
-# coco-siglip-second.yaml is the second.
+# simNet on SigLIP, on a CPU, from all or part of COCO in Karpathy's layout. It copies no names.
 #   ray-caption run jobs/coco-siglip.yaml --set prepare.datasets=FOLDER/dataset_coco.json
 workdir: work/coco-siglip
 
@@ -20,7 +19,6 @@ model:
   visual_attention_size: 96
   topics: 5
   dropout: 0.3
-  gate_penalty: 0  # As `siglip` was made. For a model of your own, take this line out and skip the second job.
 
 train:
   balance: 0.25

@@ -1,4 +1,5 @@
 # How the starter model, `siglip-fast`, is made. Its card says what is in the two datasets.
+# `--set extract.size=224` makes `siglip`. On CPUs, `--set extract.precision=int8` halves the time of `extract`.
 #   ray-caption run jobs/starter.yaml --set 'prepare.datasets=[COCO/dataset_coco.json, VARIED/dataset_varied.json]'
 workdir: work/starter
 

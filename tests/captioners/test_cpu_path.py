@@ -155,7 +155,7 @@ def test_the_bundled_models_in_int8(name, backbone_of, tmp_path, caplog):
 
 
 def test_a_model_without_names_doubts_what_it_never_learned(backbone_of, tmp_path):
-    model = "siglip"
+    model = "resnet50"
     backbone_of(model)
     known = [str(SAMPLES / name) for name in ("chelsea.png", "motorcycle_left.png")]
     unknown = [str(SAMPLES / name) for name in ("rocket.jpg", "page.png", "logo.png")]

@@ -8,7 +8,8 @@ import pytest
 import ray_caption
 from ray_caption import InputError
 from ray_caption.artifacts.backbone_files import fetch_backbone
-from ray_caption.artifacts.model_folder import STARTER_MODEL
+from ray_caption.artifacts.model_folder import STARTER_MODEL, load_model
+from ray_caption.models.captioning_model import CaptioningModel
 from tests.support import local
 from tests.support.names import write_naming_model, write_siglip
 from tests.support.scenes import write_photos
@@ -92,5 +93,8 @@ def test_the_users_name_reaches_its_photo_and_no_other(backbone_of, tmp_path):
 
 
 def test_a_model_that_copies_no_names_still_gets_keywords(backbone_of, tmp_path):
-    backbone_of("siglip")
-    assert "rocket" in real_rows(tmp_path / "out", "rocket.jpg", model="siglip")["rocket"]["keywords"]
+    backbone_of(STARTER_MODEL)
+    description = load_model(STARTER_MODEL).description
+    CaptioningModel(description.model_copy(update={"copying": None})).to_stored({}).save(str(tmp_path / "model"))
+    row = real_rows(tmp_path / "out", "rocket.jpg", model=tmp_path / "model")["rocket"]
+    assert "rocket" in row["keywords"]
