@@ -73,8 +73,10 @@ OTHER_FLAGS = {
         ("correct captions captions.csv --undo --json", 0, '"undone": [1-9]'),
     ],
     "finding": [
-        ("search captions ball --json --output a.html --overwrite --allow-private-urls --verbose", 0, '"score"'),
-        ("duplicates captions --output a.jsonl --overwrite --allow-private-urls --verbose", 0, r"in \d+ groups"),
+        ("caption photos -o out --limit 3 --set embeddings=true", 0, ""),
+        ("search out --like photos/0.jpg --json --output a.html --overwrite --allow-private-urls", 0, '"score"'),
+        ("search out zebra --verbose", 0, "Nothing was found"),
+        ("duplicates captions --output a.csv --overwrite --allow-private-urls --verbose", 0, r"in \d+ group"),
     ],
     "explain": [
         ("cp photos/1.jpg page.html", None, None),
