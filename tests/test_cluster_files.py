@@ -108,3 +108,13 @@ def test_the_image_has_every_extra_that_users_need():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     (installed,) = re.findall(r"/tmp/source\[(.*?)\]", (ROOT / "cluster/Dockerfile").read_text())
     assert set(installed.split(",")) == set(extras) - {"dev"}
+
+
+def test_the_model_server_fits_rays_schemas_and_listens_on_loopback():
+    from ray.llm._internal.serve.core.configs.llm_config import LLMConfig  # The public name needs vLLM.
+    from ray.serve.schema import ServeDeploySchema
+
+    config = ServeDeploySchema.model_validate(yaml.safe_load((ROOT / "cluster/serve-llm.yaml").read_text()))
+    (model,) = config.applications[0].args["llm_configs"]
+    assert LLMConfig.model_validate(model).model_id == "my-model"
+    assert (config.http_options.host, config.http_options.port) == ("127.0.0.1", 8000)

@@ -125,6 +125,12 @@ def free_name(name: str, taken: Iterable[str]) -> str:
     return name
 
 
+def further_columns(schema: pa.Schema) -> dict[str, str]:
+    """Like `model_column_names`, for those that only some models have, such as the fields of a reply's schema."""
+    usual = [each.name for each in (CONFIDENCE, KEYWORDS, KEYWORD_SCORES, EMBEDDING, *CORRECTION_COLUMNS)]
+    return {name: stored for name, stored in model_column_names(schema).items() if name not in usual}
+
+
 def confidence_column(schema: pa.Schema) -> str:
     return model_column_names(schema)[CONFIDENCE.name]
 

@@ -1,7 +1,7 @@
 """How an output's captions are made: the content of its `_captions.json`."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -27,12 +27,15 @@ class PromptedRecipe(BaseModel):
     max_tokens: int
     image_size: int
     tiles: bool
+    reply_schema: dict[str, Any] | None = None
+    request_options: dict[str, Any] = {}
 
     @property
     def id(self) -> str:
         # The same weights in another folder are the same model.
         name = "hf:" if self.name.startswith("hf:") else self.name
-        return fingerprint(name, self.revision, self.prompt, self.max_tokens, self.image_size, self.tiles)
+        optional = [self.reply_schema, self.request_options] if self.reply_schema or self.request_options else []
+        return fingerprint(name, self.revision, self.prompt, self.max_tokens, self.image_size, self.tiles, *optional)
 
 
 class ModelChoice(BaseModel):

@@ -11,7 +11,8 @@ from ray_caption.artifacts.caption_output import confidence_column
 from ray_caption.artifacts.corrections import ORIGIN, is_by_person, model_column_names
 from ray_caption.artifacts.recipe import Recipe
 from ray_caption.batch.circuit_breaker import HANDFUL
-from ray_caption.batch.job import Pass
+from ray_caption.batch.first_captions import telling, told_columns
+from ray_caption.batch.job import ImageExecutor, Pass
 from ray_caption.batch.plan import DONE, Plan, Target
 from ray_caption.batch.predictor import ImageWork
 from ray_caption.batch.writer import PartWriter
@@ -94,6 +95,10 @@ class Selection:
         picked[equals] = True
         return pa.array(picked)
 
+    def is_due(self, rows: pa.Table) -> np.ndarray:
+        """Whether each row would be picked if there were no limit."""
+        return np.isfinite(self._rank(rows))
+
     def _was_sent(self, rows: pa.Table) -> np.ndarray:
         return pc.or_(pc.equal(rows["model_id"], self._fallback_id), self._failures.holds(rows)).to_numpy()
 
@@ -119,9 +124,9 @@ class FallbackPass(Pass):
     ) -> None:
         assert recipe.fallback is not None
         table, model_id = plan.backlogs[0].target.table, recipe.fallback.model_id
-        self._failures = Failures(
-            table.folder, model_id, recipe.fallback.prompt_columns, forget=work.settings.retry_failed
-        )
+        self._told = told_columns(recipe, table.schema)
+        from_list = [name for name in recipe.fallback.prompt_columns if name not in self._told]
+        self._failures = Failures(table.folder, model_id, from_list, forget=work.settings.retry_failed)
         selection = Selection(table, recipe, model_id, self._failures)
         self._backlog = plan.redo_only(Target(table, stamp={"model_id": model_id}), selection.columns, selection)
         self._writer = PartWriter(self._backlog, record.run_id, confirm_lock)
@@ -129,6 +134,11 @@ class FallbackPass(Pass):
         record.fallback = FallbackCounts(planned=plan.count_pending(), over_budget=selection.over_budget)
         record.state = "running"
         super().__init__(work, plan, record, counts=record.fallback)
+
+    def run(self, executor: ImageExecutor) -> None:
+        parts = self._backlog.target.table.read([*self._selection.columns, *self._told.values()])
+        with telling(self._plan, (rows.filter(self._selection.is_due(rows)) for rows in parts), self._told):
+            super().run(executor)
 
     def _add_rows(self, block: pa.Table) -> pa.Table:
         block = block.filter(self._backlog.row_status[block["_row"].to_numpy()] != DONE)

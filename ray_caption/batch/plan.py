@@ -108,6 +108,8 @@ class Plan:
         self.backlogs: list[Backlog] = []
         self.count_under_way: Callable[[], int] = lambda: 0
         """Results that the workers have made, and not yet handed over."""
+        self.add_columns: Callable[[pa.Table], pa.Table] = lambda items: items
+        """Gives the pending images what their model is to be told, beyond the listing."""
 
     @property
     def listed(self) -> int:
@@ -227,7 +229,8 @@ class Plan:
     def pending_items(self, rows_each: int) -> Iterator[pa.Table]:
         """The images that some table still lacks, cut into tasks."""
         pending = self._pending()
-        return cut_into_tasks(lambda: self._items(pending), rows_each, self._scratch, self.listing.index_containers)
+        tasks = cut_into_tasks(lambda: self._items(pending), rows_each, self._scratch, self.listing.index_containers)
+        return map(self.add_columns, tasks)
 
     def _items(self, wanted: NDArray[np.bool_]) -> Iterator[pa.Table]:
         for batch in self.spool.items():

@@ -94,6 +94,8 @@ def check_settings_apply(settings: CaptionSettings, chosen: Sequence[Chosen]) ->
         if key in unread and value != CaptionSettings.model_fields[key].default:
             kind = "hf:, openai: and python: models" if key in PromptSettings.model_fields else "trained models"
             raise InputError(f"`{key}` is for {kind}, so it has no effect here. Leave it out.")
+    if settings.request_options and not any(name.startswith("openai:") for each in chosen for name in each.names):
+        raise InputError("`request_options` is for openai: models, so it has no effect here. Leave it out.")
 
 
 def _load_trained(names: list[str], named: bool, stored: ModelChoice | None, output: str | None) -> list[StoredModel]:

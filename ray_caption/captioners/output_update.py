@@ -16,6 +16,7 @@ from ray_caption.artifacts.caption_output import (
 )
 from ray_caption.artifacts.corrections import CaptionTable
 from ray_caption.artifacts.recipe import RECIPE_FILE, Recipe
+from ray_caption.batch.first_captions import told_columns
 from ray_caption.batch.plan import Plan, Target
 from ray_caption.batch.predictor import ImageWork
 from ray_caption.captioners.recipe import Models, choose_recipe, save_recipe, stored_recipe
@@ -82,9 +83,11 @@ class OutputUpdate:
         if chosen_fallback:  # Its keywords replace the first model's, so it needs the user's names too.
             own_names = recipe.own_names if any(map(names_of, chosen_fallback.trained)) else None
             fallback = chosen_fallback.captioner(recipe.decoding, "auto", None, own_names=own_names)
-        for captioner in filter(None, (first, fallback)):
-            captioner.check_input(plan.listing.extras.names, plan.uris())
-            table = with_model_columns(table, captioner.columns)
+        first.check_input(plan.listing.extras.names, plan.uris())
+        table = with_model_columns(table, first.columns)
+        if fallback:
+            fallback.check_input([*plan.listing.extras.names, *told_columns(recipe, table.schema)], plan.uris())
+            table = with_model_columns(table, fallback.columns)
         table = with_origin(with_corrections(table) if table.folder else table)
         names = model_column_names(table.schema)
         work = ImageWork("Captioning", table.folder, first, settings, names, urls=settings.urls)

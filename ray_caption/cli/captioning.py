@@ -42,6 +42,9 @@ def caption(
     prompt: Annotated[
         str | None, Option(metavar="TEXT", help="For those last three. {column} takes a value from the input list.")
     ] = None,
+    schema: Annotated[
+        str | None, Option(metavar="FILE", help="A JSON Schema for their replies, whose fields become columns.")
+    ] = None,
     fallback: Annotated[
         str | None, Option(metavar="MODEL", help="A second model, which redoes the doubtful captions.")
     ] = None,
@@ -82,6 +85,7 @@ def caption(
         "names": names,
         "beam_size": beam_size,
         "prompt": prompt,
+        "schema": schema,
         "fallback": fallback,
         "limit": limit,
         "sample_size": sample,

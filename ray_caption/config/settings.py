@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from ray_caption.config.decoders import ModelSettings
+from ray_caption.config.prompt_settings import PromptSettings
 from ray_caption.config.section import MAX_COUNT, Count, Location, Locations, Section, Share
 
 DEFAULT_BACKBONE = "timm/resnet50.a1_in1k"
@@ -256,27 +257,6 @@ class DecodingSettings(Section):
     """With `sample`, the same seed gives a photo the same captions, whatever the batch or the worker."""
     sentence_case: bool = False
     """Begin with a capital and end with a full stop, as alt text should."""
-
-
-class PromptSettings(Section):
-    """For hf:, openai: and python: models."""
-
-    prompt: Annotated[str, Field(min_length=1)] | None = None
-    """What to ask of each image. `{column}` takes a value from the input list. Default: one plain sentence."""
-    max_tokens: Count = 128
-    """The longest reply of an hf: or openai: model. One that is cut keeps its whole sentences."""
-    image_size: Annotated[int, Field(ge=16, le=8192)] = 512
-    """The longest side, in pixels, of the photo that such a model is given. The photo keeps its shape."""
-    tiles: bool = False
-    """Let an hf: model cut the photo into tiles, which reads small print and costs many times more."""
-    endpoint: str | None = None
-    """The server of an openai: model, such as `http://127.0.0.1:8000/v1`. It is never stored."""
-    requests_in_flight: Annotated[int, Field(ge=1, le=4096)] = 32
-    """The most requests that the whole job has open at that server."""
-    request_seconds: PositiveFloat = 120
-    """How long the server may stay silent before a request is tried again."""
-    request_tries: Annotated[int, Field(ge=1, le=100)] = 6
-    """Tries of a request. The pause between them starts at a second and doubles."""
 
 
 class NameSettings(Section):

@@ -1,15 +1,13 @@
 """An output's rows, matched with a user's own table as it is today."""
 
 import json
-import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ray_caption.artifacts.caption_output import confidence_column
+from ray_caption.artifacts.caption_output import confidence_column, further_columns
 from ray_caption.artifacts.corrections import PERSON, is_by_person
 from ray_caption.errors import InputError
 from ray_caption.exports.selection import keyword_columns
@@ -22,6 +20,7 @@ from ray_caption.sources.spelling import Respeller
 from ray_caption.sources.uris import file_uri
 from ray_caption.sources.urls import SIGNED_URL
 from ray_caption.storage import files
+from ray_caption.storage.lookup import Lookup, lookup_of
 
 ADDED = pa.schema(
     {
@@ -35,35 +34,6 @@ _KEYWORDS = pa.schema({"caption_keywords": pa.list_(pa.string()), "caption_keywo
 """They follow the others, if the output has keywords."""
 _NO_PHOTO = "no_photo: This row names none."
 _NOT_CAPTIONED = "not_captioned: The output has no row for it. Run caption on this table."
-_CACHE_KIB = 256 * 1024
-
-
-class Lookup:
-    """A temporary SQLite table. Its columns are numbered, so no name or value of a user's is ever part of a query."""
-
-    def __init__(self, database: sqlite3.Connection, schema: pa.Schema) -> None:
-        self._database, self._schema = database, schema
-
-    def find(self, uris: pa.Array) -> pa.Table:
-        """A row for each `uri`, all null for one that is not there."""
-        query = """SELECT rows.* FROM json_each(?) AS wanted
-            LEFT JOIN rows ON rows.rowid = (SELECT rowid FROM rows WHERE c0 = wanted.value) ORDER BY wanted.key"""
-        rows = self._database.execute(query, [json.dumps(uris.to_pylist())]).fetchall()
-        return pa.table(list(zip(*rows, strict=True)), schema=self._schema) if rows else self._schema.empty_table()
-
-
-@contextmanager
-def lookup_of(tables: Iterable[pa.Table], schema: pa.Schema) -> Iterator[Lookup]:
-    """Of these columns, the first of which is `uri`."""
-    # SQLite keeps a database without a name in the temporary folder, and it is gone even after a kill.
-    with closing(sqlite3.connect("")) as database:
-        database.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
-        database.execute(f"CREATE TABLE rows ({', '.join(f'c{place}' for place in range(len(schema)))})")
-        for table in tables:
-            rows = zip(*(table[name].to_pylist() for name in schema.names), strict=True)
-            database.executemany(f"INSERT INTO rows VALUES ({', '.join('?' * len(schema))})", rows)
-        database.execute("CREATE INDEX by_uri ON rows (c0)")
-        yield Lookup(database, schema)
 
 
 class JoinedColumns(NamedTuple):
@@ -90,9 +60,14 @@ def joined_columns(path: str, image_column: str | None, output: pa.Schema, as_te
     names = [name or f"Unnamed: {place}" for place, name in enumerate(column_names(path, first.rows))]
     own = [column.with_name(name) for column, name in zip(first.rows.schema, names, strict=True)]
     keywords = [column.with_type(pa.string()) if as_text else column for column in _KEYWORDS]
-    ours = pa.schema([*ADDED, *(keywords if keyword_columns(output) else [])])
+    further = [
+        pa.field(f"caption_{name}", output.field(stored).type) for name, stored in further_columns(output).items()
+    ]
+    if as_text:
+        further = [each.with_type(pa.string()) if pa.types.is_nested(each.type) else each for each in further]
+    ours = pa.schema([*ADDED, *(keywords if keyword_columns(output) else []), *further])
     prefix, taken = "", {column.name.lower() for column in own}
-    while any(prefix + name in taken for name in ours.names):
+    while any(prefix + name.lower() in taken for name in ours.names):
         prefix += "generated_"
     added = [column.with_name(prefix + column.name) for column in ours]
     return JoinedColumns(pa.schema([*own, *added]), first.rows.column_names, ours)
@@ -103,11 +78,12 @@ def join_captions(
 ) -> Iterator[pa.Table]:
     """Every row of the table, in its order, with its caption or the reason for none."""
     respell, matched, column = Respeller(), 0, ""
-    # SQLite has no lists, so they pass through it as JSON.
-    stored = [each.with_type(pa.string()) if pa.types.is_list(each.type) else each for each in columns.added]
+    # SQLite has no lists, so all but the first columns pass through it as JSON.
+    as_json = [each.with_type(pa.string()) for each in list(columns.added)[len(ADDED) :]]
+    stored = pa.schema([("uri", pa.string()), *ADDED, *as_json])
     with (
         meter("Joining", None, "rows") as shown,
-        lookup_of(map(_outcomes, parts), pa.schema([("uri", pa.string()), *stored])) as captions,
+        lookup_of((pa.table(_outcomes(part), stored.names) for part in parts), stored) as captions,
     ):
         for entries in read_entries(path, Skipped(), image_column):
             found, column = _find(captions, entries, respell), columns.schema.names[entries.column]
@@ -140,24 +116,27 @@ def listed_rows(path: str, image_column: str | None, parts: Iterable[pa.Table]) 
             yield part.append_column(SIGNED_URL, found[SIGNED_URL]).filter(found["uri"].is_valid())
 
 
-def _outcomes(part: pa.Table) -> pa.Table:
+def _outcomes(part: pa.Table) -> list[pa.Array]:
     errors = pc.binary_join_element_wise(part["error_kind"], part["error"], ": ")
     authors = pc.if_else(is_by_person(part), PERSON, part["model_id"])
     columns = [part["uri"], part["caption"], part[confidence_column(part.schema)], errors, authors]
-    if not keyword_columns(part.schema):
-        return pa.table(columns, names=["uri", *ADDED.names])
-    words, scores = keyword_columns(part.schema)
-    for lists in (part[words], rounded_scores(part[scores])):
-        columns.append(pa.array([None if row is None else json.dumps(row) for row in lists.to_pylist()], pa.string()))
-    return pa.table(columns, names=["uri", *ADDED.names, *_KEYWORDS.names])
+    others = [part[name] for name in keyword_columns(part.schema)]
+    others[1:] = map(rounded_scores, others[1:])
+    for values in (*others, *(part[name] for name in further_columns(part.schema).values())):
+        columns.append(pa.array([None if row is None else json.dumps(row) for row in values.to_pylist()], pa.string()))
+    return columns
 
 
-def _from_json(lists: pa.ChunkedArray, wanted: pa.DataType) -> pa.Array:
-    """As text, a list is `dog; grass`, which a spreadsheet shows well and a shop's importer can split."""
-    rows = [text and json.loads(text) for text in lists.to_pylist()]
-    if wanted == pa.string():
-        rows = ["; ".join(map(str, row)) if row else None for row in rows]
-    return pa.array(rows, wanted)
+def _from_json(texts: pa.ChunkedArray, wanted: pa.DataType) -> pa.Array:
+    rows = [text and json.loads(text) for text in texts.to_pylist()]
+    return pa.array(map(_as_text, rows) if wanted == pa.string() else rows, wanted)
+
+
+def _as_text(value: object) -> str | None:
+    """A list is `dog; grass`, which a spreadsheet shows well and a shop's importer can split."""
+    if isinstance(value, list):
+        return "; ".join(_as_text(item) or "" for item in value) or None
+    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _find(captions: Lookup, entries: Entries, respell: Respeller) -> pa.Table:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -79,14 +80,14 @@ def keyword_columns(schema: pa.Schema) -> list[str]:
     return [names[KEYWORDS], names[KEYWORD_SCORES]] if {KEYWORDS, KEYWORD_SCORES} <= names.keys() else []
 
 
-def scored_keywords(part: pa.Table) -> list[list[tuple[str, float]]]:
-    """Each row's keywords with their scores, best first."""
+def scored_keywords(part: pa.Table) -> list[list[tuple[str, float | None]]]:
+    """Each row's keywords with their scores, best first. Those of a prompted model have no score."""
     columns = [part[name].to_pylist() for name in keyword_columns(part.schema)] or [[None] * len(part)] * 2
-    return [list(zip(words or [], scores or [], strict=False)) for words, scores in zip(*columns, strict=True)]
+    return [list(zip_longest(words or [], scores or [])) for words, scores in zip(*columns, strict=True)]
 
 
 def sure_keywords(part: pa.Table) -> list[list[str]]:
-    return [[word for word, score in row if score >= SURE_KEYWORD] for row in scored_keywords(part)]
+    return [[word for word, score in row if score is None or score >= SURE_KEYWORD] for row in scored_keywords(part)]
 
 
 def is_large_loss(lost: int, total: int) -> bool:

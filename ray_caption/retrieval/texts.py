@@ -118,7 +118,10 @@ def _keywords(rows: pa.Table) -> list[str | None]:
     if not keyword_columns(rows.schema):
         return [None] * len(rows)
     words, scores = (rows[name].combine_chunks() for name in keyword_columns(rows.schema))
-    is_sure = scores.flatten().to_numpy() >= SURE_KEYWORD
-    counts = np.bincount(pc.list_parent_indices(scores).to_numpy()[is_sure], minlength=len(rows))
+    owners = pc.list_parent_indices(words).to_numpy()
+    has_score = pc.list_value_length(scores).fill_null(0).to_numpy()[owners] > 0
+    is_sure = ~has_score  # Those of a prompted model have none.
+    is_sure[has_score] = scores.flatten().to_numpy() >= SURE_KEYWORD
+    counts = np.bincount(owners[is_sure], minlength=len(rows))
     kept = pa.ListArray.from_arrays(np.concatenate([[0], counts.cumsum()]), words.flatten().filter(is_sure))
     return pc.binary_join(kept, ", ").to_pylist()

@@ -131,11 +131,12 @@ def compare_with_output(
     plan: Plan, work: CaptionWork, recipe: Recipe, new_uris: Mapping[str, str | None] | None = None
 ) -> None:
     """Tell the plan all that goes into a row, so that it finds the stale ones."""
+    asked_of_fallback = recipe.fallback.prompt_columns if recipe.fallback else []
     inputs = RowInputs(
         list_columns=list(plan.listing.extras),
         has_other_sources=any(source.kind != "list" for source in plan.listing.sources),
         prompt_columns=recipe.prompt_columns,
-        fallback_prompt_columns=recipe.fallback.prompt_columns if recipe.fallback else (),
+        fallback_prompt_columns=[name for name in asked_of_fallback if name in plan.listing.extras.names],
         fallback_id=recipe.fallback.model_id if recipe.fallback else None,
         given_topics=_given_topics(work.first.model),
         follows_content=True,

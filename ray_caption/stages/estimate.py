@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from ray_caption.artifacts.caption_output import confidence_column
 from ray_caption.artifacts.url_migration import respelled_urls
+from ray_caption.batch.first_captions import telling, told_columns
 from ray_caption.batch.indexes import index_without_saving
 from ray_caption.batch.job import list_images
 from ray_caption.batch.plan import DONE, NEW, Plan
@@ -132,7 +133,9 @@ def _try_models(found: Estimate, work: CaptionWork, plan: Plan, update: OutputUp
         captioned_share = 1 - found.failed_share
         found.fallback_share = min(len(doubtful) / found.tried, update.recipe.max_fallback_share * captioned_share)
         plan.backlogs[0].row_status[doubtful[:_PROMPTED_SAMPLE]] = NEW
-        trial = run_trial(work.fallback, plan, executor)
+        schema = work.target.table.schema
+        with telling(plan, [conform(trial.rows, schema)], told_columns(update.recipe, schema)):
+            trial = run_trial(work.fallback, plan, executor)
         _add_costs(found, trial, round(found.fallback_share * found.planned))
         redone = {row["uri"]: row for row in trial.rows.select(["uri", "caption", "error"]).to_pylist()}
         for row in found.sample:

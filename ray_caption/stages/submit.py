@@ -22,7 +22,7 @@ _PATH_SETTINGS = """
     workdir prepare.datasets prepare.images extract.backbone extract.model topics.file topics.model topics.word_list
     train.start_from train.word_vectors caption.input caption.output caption.model caption.topics
     caption.fallback teacher.input teacher.output teacher.model teacher.fallback teacher.topics
-    evaluate.captions evaluate.references evaluate.against evaluate.corenlp
+    caption.schema teacher.schema evaluate.captions evaluate.references evaluate.against evaluate.corenlp
 """
 
 

@@ -2,16 +2,26 @@
 
 import functools
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 import ray_caption
 from ray_caption import InputError, RayCaptionError, TemporaryError
+from ray_caption.artifacts.backbone_files import fetch_backbone
+from ray_caption.artifacts.model_folder import load_model
+from ray_caption.config.parsing import parse
+from ray_caption.config.settings import CaptionSettings
+from ray_caption.models.confidence import Confidence
+from ray_caption.stages.estimate import run_estimate
+from ray_caption.text.vocabulary import SPECIAL_TOKENS
 from tests.support import local
 from tests.support.chat_server import completion, failure
 from tests.support.corrections import correct
 from tests.support.local import rows_by_name
+from tests.support.names import write_naming_model, write_siglip
 from tests.support.scenes import write_photos, write_strips
 
 DOUBTFUL, SURE = [16, 18, 20, 22, 24], [40, 45, 50, 55, 60]
@@ -156,3 +166,52 @@ def test_a_persons_caption_is_not_sent_and_survives_another_fallback(first, both
     correct(out, {"16.png": "by hand"}, undo=True)
     both(fallback="openai:other")
     assert redone(out) == [16, 20, 22, 24]
+
+
+def test_a_refusal_never_replaces_the_first_caption(first, both, server, out):
+    first()
+    before = rows_by_name(out)
+    server.script = lambda request: completion("I'm sorry, I can't help with that.")
+    assert both().fallback.succeeded == 0
+    assert sent(server) == DOUBTFUL and rows_by_name(out) == before
+
+
+@pytest.fixture
+def told(server, tmp_path, out):
+    """A model with keywords, all of whose captions go to a fallback that repeats its prompt."""
+    write_photos(tmp_path / "scenes", range(4))
+    folder = write_naming_model(tmp_path / "namer", fetch_backbone(str(write_siglip(tmp_path / "siglip"))).spec)
+    model = load_model(str(folder))
+    width, words = model.description.channels, len(model.description.vocabulary) + len(SPECIAL_TOKENS)
+    shapes = {"mean": [width], "centroids": [1, width], "word_surprisal": [words], "weights": [11], "bias": []}
+    unsure = Confidence({name: torch.zeros(shape) for name, shape in shapes.items()} | {"familiar": torch.arange(2)})
+    replace(model, confidence=unsure.to_bytes()).save(str(tmp_path / "unsure"))
+    server.script = lambda request: completion(request.prompt)
+    return {"model": tmp_path / "unsure", "precision": "float32"}, {
+        "fallback": "openai:seer",
+        "endpoint": server.endpoint,
+        "min_confidence": 1,
+    }
+
+
+def test_the_fallback_is_told_what_the_first_model_wrote(told, server, tmp_path, out):
+    first, second = told
+    local.caption(tmp_path / "scenes", out, **first)
+    wanted = {name: f"Is {row['caption']} of {', '.join(row['keywords'])}?" for name, row in rows_by_name(out).items()}
+    asked = {**first, **second, "prompt": "Is {caption} of {keywords}?"}
+    trial = run_estimate(parse(CaptionSettings, {**asked, "input": tmp_path / "scenes"}), local.Watched())
+    assert {Path(row["uri"]).stem: row["fallback_caption"] for row in trial.sample} == wanted
+    local.caption(tmp_path / "scenes", out, **asked)
+    assert {name: row["caption"] for name, row in rows_by_name(out).items()} == wanted
+    assert local.caption(tmp_path / "scenes", out, **asked).fallback.planned == 0
+
+
+def test_a_lists_own_keywords_come_first(told, tmp_path, out):
+    (tmp_path / "scenes/list.csv").write_text("file_name,keywords\n0.jpg,mine\n")
+    local.caption(tmp_path / "scenes/list.csv", out, **told[0], **told[1], prompt="Of {keywords}")
+    assert rows_by_name(out)["0"]["caption"] == "Of mine"
+
+
+def test_only_a_fallback_has_a_first_caption(server, photos, out):
+    with pytest.raises(InputError, match="asks for {caption}"):
+        local.caption(photos, out, model="openai:seer", endpoint=server.endpoint, prompt="{caption}")

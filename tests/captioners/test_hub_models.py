@@ -12,7 +12,7 @@ from ray_caption import InputError
 from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.prompted import load_prompted
 from ray_caption.config.settings import PromptSettings
-from ray_caption.text.prompts import plain_sentence
+from ray_caption.text.replies import plain_sentence
 from tests.support import local
 from tests.support.local import rows_by_name
 from tests.support.running import running, wait_for

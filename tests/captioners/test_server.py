@@ -10,7 +10,8 @@ import requests
 from PIL import Image
 
 import ray_caption
-from ray_caption import InputError, TemporaryError
+from ray_caption import InputError, RayCaptionError, TemporaryError
+from ray_caption.config.job_file import load_job, parse_assignment
 from tests.support import local
 from tests.support.chat_server import CUT_OFF, completion, failure
 from tests.support.local import rows_by_name
@@ -214,3 +215,126 @@ def test_a_server_that_drips_its_headers_is_given_up_on(caption):
         with pytest.raises(TemporaryError, match="no whole answer"):
             caption(endpoint=url, request_seconds=0.3, request_tries=1)
         assert time.monotonic() - started < 15
+
+
+def test_thinking_parts_and_filters_are_read_as_servers_send_them(caption, server, out):
+    parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "Hmm."}]}, {"type": "text", "text": "A ball."}]
+    answers = {
+        10: completion(parts),
+        11: completion("A ball.", reasoning="Hmm."),
+        12: completion("<think>Hmm.</think>Sure! A ball."),
+        13: (200, {"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT", "index": 0}]}),
+        14: completion("I'm sorry, I can't help with that."),
+        15: completion(None, refusal="No."),
+    }
+    server.script = lambda request: answers.get(request.image.width)
+    assert caption().failures == {"refused": 3}
+    assert [rows_by_name(out)[name]["caption"] for name in ("10", "11", "12")] == ["A ball."] * 3
+    assert caption().planned == 0 and len(server.requests) == 1 + 6
+
+
+@pytest.mark.parametrize(
+    "thinking",
+    [
+        completion(None, "length", reasoning_content="Hmm."),
+        completion("", "length"),
+        completion("<think>It is grey. It may", "length"),
+        completion("A grey square.", tokens=100, reasoning="Hmm."),
+    ],
+)
+def test_a_model_that_thinks_its_tokens_away_is_stopped_at_the_test_image(caption, server, out, thinking):
+    server.script = lambda request: None if request.body.get("reasoning_effort") == "none" else thinking
+    with pytest.raises(InputError, match="max_tokens.*request_options"):
+        caption()
+    assert len(server.requests) == 1
+    assert caption(request_options={"reasoning_effort": "none", "temperature": None}, limit=2).succeeded == 2
+    assert caption().succeeded == 4, "the output keeps its options"
+    assert "temperature" not in server.requests[-1].body
+    with pytest.raises(InputError, match="made with request options"):
+        caption(request_options={"reasoning_effort": "high"})
+
+
+@pytest.mark.parametrize(
+    ("answer", "advice"),
+    [(completion("A ball that", "length"), "max_tokens"), (completion('{"caption": "A ball.", "size": 3}'), "schema")],
+)
+def test_a_setting_that_wastes_every_row_costs_only_the_first_few(caption, server, answer, advice):
+    server.script = lambda request: answer
+    with pytest.raises(InputError, match=advice):
+        caption(prompt="Go on.")
+    assert len(server.requests) == 1 + 3
+    server.script = lambda request: answer if request.is_probe else None
+    assert caption(prompt="Go on.").succeeded == 6
+    assert len(server.requests) == 4 + 1 + 6
+
+
+def test_a_model_that_sees_nothing_in_the_test_image_goes_on(caption, server):
+    server.script = lambda request: completion("I don't see an image.") if request.is_probe else None
+    assert caption().succeeded == 6
+
+
+def test_a_server_that_refuses_only_the_temperature_gets_none(caption, server):
+    server.script = lambda request: failure(400, "'temperature' is fixed") if "temperature" in request.body else None
+    assert caption().succeeded == 6
+    assert server.requests[-1].body["max_tokens"] == 128
+
+
+def test_a_used_up_quota_is_not_tried_again_and_loses_no_caption(caption, server, out):
+    empty = 429, {"error": {"message": "Quota exceeded", "type": "insufficient_quota", "code": "insufficient_quota"}}
+    server.script = lambda request: empty if len(server.requests) > 3 else None
+    with pytest.raises(RayCaptionError, match="Quota exceeded"):
+        caption(requests_in_flight=1)
+    assert Counter(row["error_kind"] for row in rows_by_name(out).values())[None] == 2
+    server.requests.clear()
+    server.script = lambda request: empty
+    with pytest.raises(InputError, match="Quota exceeded.*account"):
+        caption()
+    assert len(server.requests) == 1
+
+
+def test_an_error_in_a_list_is_read_as_gemini_sends_it(caption, server):
+    server.script = lambda request: (404, [{"error": {"code": 404, "message": "No such model"}}])
+    with pytest.raises(InputError, match="404 No such model. Check"):
+        caption()
+
+
+def test_azures_endpoint_keeps_its_version_and_gets_its_header(caption, server, monkeypatch):
+    assert caption(limit=1).succeeded == 1 and server.requests[-1].key is None
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    assert caption(endpoint=f"{server.endpoint}/chat/completions?api-version=2024-10-21").succeeded == 5
+    assert server.requests[-1].path == "/v1/chat/completions?api-version=2024-10-21"
+    assert server.requests[-1].headers["api-key"] == KEY
+    with pytest.raises(InputError, match="plain URL"):
+        caption(endpoint=f"{server.endpoint}?api-version=1&key={KEY}")
+
+
+def test_requests_go_through_the_proxy_of_the_environment(caption, server, monkeypatch):
+    monkeypatch.setenv("http_proxy", server.endpoint.removesuffix("/v1"))
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    assert caption().succeeded == 6
+    assert server.requests[-1].path == f"{server.endpoint}/chat/completions", "only a proxy is sent the whole URL"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"request_options": {"stream": True}}, "cannot set stream"),
+        ({"request_options": {"max_completion_tokens": 9}}, "setting `max_tokens`"),
+        ({"request_options": {"extra": {"api_key": KEY}}}, "cannot hold a secret"),
+        ({"request_options": {"top_k": 3}}, "does not take top_k"),
+        ({"request_options": {"top_k": 3}, "model": "python:json:loads"}, "is for openai:"),
+    ],
+)
+def test_a_wrong_request_option_is_named(caption, server, settings, message):
+    server.script = lambda request: failure(400, "Unknown field: top_k")
+    with pytest.raises(InputError, match=message):
+        caption(**settings)
+
+
+def test_request_options_keep_their_types_in_a_job_file_and_on_the_command_line(tmp_path):
+    typed = "{effort: none, top_p: 0.5, user: '7', template: {think: false}, temperature: null}"
+    wanted = {"effort": "none", "top_p": 0.5, "user": "7", "template": {"think": False}, "temperature": None}
+    (tmp_path / "job.yaml").write_text(f"caption:\n  request_options: {typed}")
+    assert load_job(tmp_path / "job.yaml", {}).caption.request_options == wanted
+    assert parse_assignment(f"request_options={typed}") == ("request_options", wanted)

@@ -133,6 +133,7 @@ def write_inputs(folder, web):
         json.dumps({"images": images, "annotations": annotations})
     )
     shutil.copy(ROOT / "examples/colour_captioner.py", folder)
+    shutil.copy(ROOT / "examples/photo_schema.json", folder)
 
 
 def write_jobs(folder):

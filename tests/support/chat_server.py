@@ -15,9 +15,9 @@ CUT_OFF = object()
 """A script's answer that ends in the middle of its body."""
 
 
-def completion(text, ending="stop"):
-    choice = {"message": {"content": text}, "finish_reason": ending}
-    return 200, {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 3}}
+def completion(text, ending="stop", tokens=3, **message):
+    choice = {"message": {"content": text, **message}, "finish_reason": ending}
+    return 200, {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": tokens}}
 
 
 def failure(status, message="no", **headers):
@@ -41,11 +41,14 @@ def chat_server():
             image = Image.open(io.BytesIO(base64.b64decode(picture["image_url"]["url"].partition(",")[2])))
             request = SimpleNamespace(body=body, prompt=text["text"], image=image, time=time.monotonic())
             request.key, request.is_probe = self.headers["Authorization"], image.size == (64, 64)
+            request.path, request.headers = self.path, self.headers
             with counting:
                 state.requests.append(request)
                 state.open += 1
                 state.most_open = max(state.most_open, state.open)
-            answer = state.script(request) or completion(f"A photo of {image.width} by {image.height}.")
+            usual = f"A photo of {image.width} by {image.height}."
+            usual = json.dumps({"caption": usual}) if "response_format" in body else usual
+            answer = state.script(request) or completion(usual)
             with counting:
                 state.open -= 1
             status, content, *headers = completion("Never whole.") if answer is CUT_OFF else answer

@@ -3,18 +3,20 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
 from ray_caption.artifacts.recipe import PromptedRecipe
 from ray_caption.batch.devices import DeviceConfig, choose_precision
+from ray_caption.batch.first_captions import prompt_values
 from ray_caption.batch.predictor import INPUT_TOKENS, OUTPUT_TOKENS, Predictor
-from ray_caption.captioners.spec import Caption, CaptionerSpec, row_from_caption
+from ray_caption.captioners.prompted.reply import Reply
+from ray_caption.captioners.prompted.schema import ReplySchema
+from ray_caption.captioners.spec import CaptionerSpec, row_from_caption
 from ray_caption.config.settings import PromptSettings
 from ray_caption.images.formats import BoundedJpeg
-from ray_caption.storage.tables import ErrorKind
-from ray_caption.text.prompts import DEFAULT_PROMPT, check_prompt, fill_prompt, plain_sentence, whole_sentences
+from ray_caption.text.prompts import DEFAULT_PROMPT, check_prompt, fill_prompt
 
 UNRECORDED = ""
 """The pinned revision of an output that has none. What made its rows is unknown, so no change can be seen."""
@@ -31,16 +33,6 @@ _COLUMNS = pa.schema(
         (OUTPUT_TOKENS, pa.int64()),
     ]
 )
-
-
-class Reply(NamedTuple):
-    """A model's answer for one image: a caption, or else an error and its kind."""
-
-    caption: Caption | None
-    error: str | None = None
-    error_kind: ErrorKind | None = None
-    input_tokens: int = 0
-    output_tokens: int = 0
 
 
 Answerer = Callable[[Sequence[bytes], Sequence[str]], Iterable[Reply]]
@@ -74,6 +66,10 @@ class PromptedCaptioner(CaptionerSpec):
         return self.recipe.id
 
     @property
+    def columns(self) -> Sequence[pa.Field]:
+        return ReplySchema(self.recipe.reply_schema).columns if self.recipe.reply_schema else []
+
+    @property
     def inputs(self) -> BoundedJpeg:
         return BoundedJpeg(self.recipe.image_size)
 
@@ -84,10 +80,12 @@ class PromptedCaptioner(CaptionerSpec):
         check_prompt(self.recipe.prompt or DEFAULT_PROMPT, columns)
 
     def texts(self, rows: Sequence[Mapping[str, object]]) -> list[str]:
-        return [fill_prompt(self.recipe.prompt or DEFAULT_PROMPT, row) for row in rows]
+        return [fill_prompt(self.recipe.prompt or DEFAULT_PROMPT, prompt_values(row)) for row in rows]
 
     def build(self, device: DeviceConfig) -> Predictor:
         answer, schema = self.answerer(device), pa.schema([*_COLUMNS, *self.columns])
+        if self.recipe.reply_schema:
+            answer = _asking_twice(answer, ReplySchema(self.recipe.reply_schema))
 
         def predict(jpegs: Any, prompts: Sequence[str]) -> dict[str, pa.Array]:
             rows = [_row(reply) for reply in answer(jpegs, prompts)] if jpegs else []
@@ -97,13 +95,22 @@ class PromptedCaptioner(CaptionerSpec):
         return predict
 
 
-def reply_from_text(text: str, was_cut: bool, recipe: PromptedRecipe) -> Reply:
-    """Half a sentence is no caption, so a reply that was cut keeps only its whole ones."""
-    whole = whole_sentences(text) if was_cut else text.strip()
-    if whole:
-        return Reply(Caption(whole if recipe.prompt else plain_sentence(whole)))
-    cause = f"cut at {recipe.max_tokens} tokens, within its first sentence. Raise max_tokens" if was_cut else "empty"
-    return Reply(None, f"The model's reply was {cause}.", ErrorKind.NO_CAPTION)
+def _asking_twice(answer: Answerer, schema: ReplySchema) -> Answerer:
+    """A reply that does not fit is asked for once more. The prompt says why, or it would only be repeated."""
+
+    def ask(jpegs: Sequence[bytes], prompts: Sequence[str]) -> list[Reply]:
+        replies = list(answer(jpegs, list(map(schema.asking, prompts))))
+        unfit = [place for place, reply in enumerate(replies) if reply.misfit]
+        again = [schema.asking(prompts[place], replies[place].misfit) for place in unfit]
+        for place, second in zip(unfit, answer([jpegs[place] for place in unfit], again) if unfit else [], strict=True):
+            first = replies[place]
+            replies[place] = second._replace(
+                input_tokens=first.input_tokens + second.input_tokens,
+                output_tokens=first.output_tokens + second.output_tokens,
+            )
+        return replies
+
+    return ask
 
 
 def _row(reply: Reply) -> dict[str, object]:

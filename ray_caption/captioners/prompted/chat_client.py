@@ -1,191 +1,166 @@
 """Captions from a server's chat completions. It tells a fault of the job, of the server and of one image apart."""
 
-import base64
-import os
+import asyncio
 import random
 import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any
-
-import requests
-from requests.adapters import HTTPAdapter
 
 from ray_caption.artifacts.recipe import PromptedRecipe
-from ray_caption.captioners.prompted.base import Reply, reply_from_text
+from ray_caption.captioners.prompted.completions import Completions, RejectedError, UnavailableError
+from ray_caption.captioners.prompted.reply import Reply, ReplyReader
 from ray_caption.config.settings import PromptSettings
 from ray_caption.errors import InputError, TemporaryError
 from ray_caption.images.decoding import blank_jpeg
-from ray_caption.sources.deadlines import with_deadlines, within
-from ray_caption.sources.downloads import retry_after
-from ray_caption.sources.urls import safe_message
 from ray_caption.storage.tables import ErrorKind
+from ray_caption.text.prompts import DEFAULT_PROMPT, fill_prompt
 
-_KEY = "OPENAI_API_KEY"
-_IMAGE_REFUSED = (400, 413, 415, 422)
-_BUSY = (408, 409, 425, 429)
 _SERVER_ERROR = 500
-_TEST_PROMPT = "Describe this image."
 _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 1, 600
-
-
-class _UnavailableError(Exception):
-    """A request failed for a reason that may pass."""
-
-    def __init__(self, cause: str, status: int | None = None) -> None:
-        super().__init__(cause)
-        self.status = status
-
-
-class _TimedAdapter(HTTPAdapter):
-    """Its requests keep to the deadline of `within`, through a proxy too."""
-
-    def init_poolmanager(self, *arguments: Any, **options: Any) -> None:
-        super().init_poolmanager(*arguments, **options)
-        with_deadlines(self.poolmanager)
-
-    def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
-        manager = super().proxy_manager_for(proxy, **options)
-        return manager if proxy.lower().startswith("socks") else with_deadlines(manager)  # SOCKS has its own pools.
+_TRIAL_PHOTOS = 3
 
 
 class ChatClient:
-    """Sends each image in a request of its own, with `in_flight` of them at a time."""
+    """Keeps `in_flight` requests open, over all the threads that call it."""
 
     def __init__(self, recipe: PromptedRecipe, settings: PromptSettings, in_flight: int) -> None:
-        self._recipe, self._settings = recipe, settings
-        self._url = (settings.endpoint or "").rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        self._key = os.environ.get(_KEY, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{_KEY} has a character that no key has. Set it again.")
-        self._session = requests.Session()
-        self._session.mount(self._url, _TimedAdapter(pool_maxsize=in_flight))
-        self._threads = ThreadPoolExecutor(in_flight)
-        self._limit_name = "max_tokens"
+        self._recipe, self._tries = recipe, settings.request_tries
+        reader = ReplyReader(recipe)
+        self._server = Completions(recipe, settings, reader)
+        prompt = fill_prompt(recipe.prompt or DEFAULT_PROMPT, defaultdict(str))
+        self._test = blank_jpeg(), reader.schema.asking(prompt) if reader.schema else prompt
+        self._slots, self._checking = asyncio.Semaphore(in_flight), asyncio.Lock()
         self._paused_until = 0.0
-        self._answering = threading.Event()
+        self._is_answering = self._settings_work = False
+        # The loop has a thread of its own, as the caller may be in one already, in a notebook for example.
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=_run, args=(self._loop, self._server.client.close), daemon=True).start()
+        weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
 
     def __call__(self, jpegs: Sequence[bytes], prompts: Sequence[str]) -> list[Reply]:
-        """Raises InputError for a wrong key or model, and TemporaryError while the server is down."""
-        if not self._answering.is_set():
-            self._check_server()
-        return list(self._threads.map(self._caption, jpegs, prompts))
-
-    def _check_server(self) -> None:
-        """A server that refuses a plain grey image would refuse every photo."""
+        """Raises InputError for a wrong key, model or setting, and TemporaryError while the server is down."""
+        replies = asyncio.run_coroutine_threadsafe(self._caption_all(jpegs, prompts), self._loop)
         try:
-            reply = self._ask_patiently(blank_jpeg(), _TEST_PROMPT)
-        except _UnavailableError as error:
-            raise TemporaryError(f"{self._url} does not serve {self._recipe.name}: {error}.") from None
-        if self._limit_name == "max_tokens" and "max_completion_tokens" in (reply.error or ""):
-            self._limit_name = "max_completion_tokens"  # OpenAI's newer models take only this name, and Ollama not.
-            self._check_server()
-        elif reply.error_kind == ErrorKind.REFUSED:
+            return replies.result()
+        finally:
+            replies.cancel()  # After Ctrl-C, nothing more is sent.
+
+    async def _caption_all(self, jpegs: Sequence[bytes], prompts: Sequence[str]) -> list[Reply]:
+        photos, done = list(zip(jpegs, prompts, strict=True)), []
+        async with self._checking:
+            if not self._is_answering:
+                test, has_thought = await self._check_server()
+                self._is_answering = True
+                try:
+                    done = [] if self._settings_work else await self._check_settings(test, has_thought, photos)
+                except InputError:
+                    self._is_answering = False
+                    raise
+                self._settings_work = True
+        return done + await asyncio.gather(*(self._caption(*photo) for photo in photos[len(done) :]))
+
+    async def _check_server(self) -> tuple[Reply, bool]:
+        """A server that rejects a plain grey image would reject every photo."""
+        name, url = self._recipe.name, self._server.url
+        while True:
+            try:
+                return await self._ask_patiently(*self._test)
+            except UnavailableError as error:
+                if error.status != _SERVER_ERROR or not self._server.give_way(str(error)):
+                    raise TemporaryError(f"{url} does not serve {name}: {error}.") from None
+            except RejectedError as error:
+                if option := next((each for each in self._recipe.request_options if each in str(error)), None):
+                    raise InputError(
+                        f"{url} does not take {option}. Change `request_options`. It says: {error}."
+                    ) from None
+                if not self._server.give_way(str(error)):
+                    raise InputError(
+                        f"{name} takes no image with this prompt at {url}. Check the name and the account. "
+                        f"It says: {error}."
+                    ) from None
+
+    async def _check_settings(self, test: Reply, has_thought: bool, photos: list[tuple[bytes, str]]) -> list[Reply]:
+        """Stop a job whose every row would be paid for and lost. Returns the replies to any photos that this took."""
+        limit = self._recipe.max_tokens
+        # A photo gives far more to think about than a grey square does.
+        if has_thought and (test.output_tokens > limit / 2 or (test.advice and not test.misfit and not test.caption)):
             raise InputError(
-                f"{self._recipe.name} takes no image at {self._url}. Check the name and the account. {reply.error}"
+                f"{self._recipe.name} thinks before it answers, and `max_tokens={limit}` leaves too little room for "
+                "that. Raise it to a few thousand, or turn the thinking down in `request_options`, as with "
+                "{reasoning_effort: none} or, on vLLM and llama.cpp, {chat_template_kwargs: {enable_thinking: false}}."
             )
-        self._answering.set()
+        if not test.advice:
+            return []
+        replies = await asyncio.gather(*(self._caption(*photo) for photo in photos[:_TRIAL_PHOTOS]))
+        if all(reply.advice for reply in replies):  # Otherwise only the grey image was to blame.
+            raise InputError(
+                f"{self._recipe.name} failed on the test image and on the first photos. {replies[0].advice}"
+            )
+        return replies
 
-    def _caption(self, jpeg: bytes, prompt: str) -> Reply:
-        if not self._answering.is_set():
-            return Reply(None, "The server was not answering.", ErrorKind.UNREACHABLE)
-        try:
-            reply = self._ask_patiently(jpeg, prompt)
-        except _UnavailableError as error:
-            return self._after_last_try(jpeg, prompt, error)
-        # An empty account is refused with the same status as a bad image.
-        if reply.error_kind == ErrorKind.REFUSED and not self._serves_others():
-            return reply._replace(error_kind=ErrorKind.UNREACHABLE)
-        return reply
+    async def _caption(self, jpeg: bytes, prompt: str) -> Reply:
+        async with self._slots:
+            if not self._is_answering:
+                return Reply(None, "The server was not answering.", ErrorKind.UNREACHABLE)
+            try:
+                return await self._ask_until_sure(jpeg, prompt)
+            except RejectedError as error:
+                # An empty account is rejected with the same status as a bad image.
+                kind = ErrorKind.REFUSED if await self._serves_others() else ErrorKind.UNREACHABLE
+                return Reply(None, f"The server refused it: {error}.", kind)
+            except UnavailableError as error:
+                return Reply(None, f"The server gave no caption: {error}.", ErrorKind.UNREACHABLE)
+            except InputError as error:
+                await self._serves_others()
+                return Reply(None, str(error), ErrorKind.UNREACHABLE)
 
-    def _serves_others(self) -> bool:
+    async def _serves_others(self) -> bool:
         """A failure is the image's fault only if another image gets through."""
-        with suppress(_UnavailableError):
-            if self._answering.is_set() and self._ask(blank_jpeg(), _TEST_PROMPT).error_kind != ErrorKind.REFUSED:
+        if self._is_answering:
+            try:
+                await self._ask(*self._test)
                 return True
-        self._answering.clear()  # The block's finished captions are kept, and the next block stops the job.
+            except (UnavailableError, RejectedError, InputError):
+                self._is_answering = False  # The finished captions are kept, and the next block stops the job.
         return False
 
-    def _after_last_try(self, jpeg: bytes, prompt: str, error: _UnavailableError) -> Reply:
-        """llama.cpp answers a bad image with 500."""
-        unreachable = Reply(None, f"The server gave no caption: {error}.", ErrorKind.UNREACHABLE)
-        if not self._serves_others():
-            return unreachable
+    async def _ask_until_sure(self, jpeg: bytes, prompt: str) -> Reply:
+        """llama.cpp answers a bad image with 500, so that status may be a refusal too."""
         try:
-            return self._ask(jpeg, prompt)
-        except _UnavailableError as again:
-            is_lasting = error.status == again.status == _SERVER_ERROR
-            return Reply(None, f"The server fails on it: {again}.", ErrorKind.REFUSED) if is_lasting else unreachable
+            return (await self._ask_patiently(jpeg, prompt))[0]
+        except UnavailableError as error:
+            if not await self._serves_others():
+                raise
+            status = error.status
+        try:
+            return (await self._ask(jpeg, prompt))[0]
+        except UnavailableError as again:
+            if status == again.status == _SERVER_ERROR:
+                return Reply(None, f"The server fails on it: {again}.", ErrorKind.REFUSED)
+            raise
 
-    def _ask_patiently(self, jpeg: bytes, prompt: str) -> Reply:
-        for retry in range(self._settings.request_tries - 1):
-            with suppress(_UnavailableError):
-                return self._ask(jpeg, prompt)
-            time.sleep(min(_FIRST_PAUSE_SECONDS * 2**retry, _MAX_PAUSE_SECONDS) * random.uniform(0.5, 1))
-        return self._ask(jpeg, prompt)
+    async def _ask_patiently(self, jpeg: bytes, prompt: str) -> tuple[Reply, bool]:
+        for retry in range(self._tries - 1):
+            with suppress(UnavailableError):
+                return await self._ask(jpeg, prompt)
+            await asyncio.sleep(min(_FIRST_PAUSE_SECONDS * 2**retry, _MAX_PAUSE_SECONDS) * random.uniform(0.5, 1))
+        return await self._ask(jpeg, prompt)
 
-    def _ask(self, jpeg: bytes, prompt: str) -> Reply:
-        response = self._post(jpeg, prompt)
-        status = response.status_code
-        if status == requests.codes.ok:
-            return self._read(response)
-        said = f"{status} {self._message(response)}"
-        if status in _BUSY or status >= _SERVER_ERROR:
-            # Retry-After speaks to the whole client, so all threads wait.
-            pause = min(retry_after(response.headers), _MAX_PAUSE_SECONDS)
-            self._paused_until = max(self._paused_until, time.monotonic() + pause)
-            raise _UnavailableError(said, status)
-        if status in _IMAGE_REFUSED:
-            return Reply(None, f"The server refused it: {said}.", ErrorKind.REFUSED)
-        is_account = status in (401, 402, 403)
-        advice = (
-            f"Check {_KEY} on each node, and its account" if is_account else "Check the model's name and the endpoint"
-        )
-        raise InputError(f"{self._url} answers {self._recipe.name} with {said}. {advice}.")
-
-    def _post(self, jpeg: bytes, prompt: str) -> requests.Response:
-        image = {"url": f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"}
-        content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": prompt}]
-        body = {
-            "model": self._recipe.name.removeprefix("openai:"),
-            "messages": [{"role": "user", "content": content}],
-            self._limit_name: self._recipe.max_tokens,
-        }
-        if self._limit_name == "max_tokens":  # The newer models refuse a temperature too.
-            body["temperature"] = 0
+    async def _ask(self, jpeg: bytes, prompt: str) -> tuple[Reply, bool]:
         while (pause := self._paused_until - time.monotonic()) > 0:
-            time.sleep(pause)
+            await asyncio.sleep(pause)
         try:
-            # No redirect is followed, so the key and the photos go only where they were sent.
-            with within(seconds := self._settings.request_seconds):
-                return self._session.post(self._url, json=body, auth=self._sign, timeout=seconds, allow_redirects=False)
-        except requests.RequestException as error:
-            raise _UnavailableError(f"no whole answer came ({type(error).__name__})") from None
+            return await self._server.ask(jpeg, prompt)
+        except UnavailableError as error:
+            # Retry-After speaks to the whole client, so all requests wait.
+            self._paused_until = max(self._paused_until, time.monotonic() + min(error.pause, _MAX_PAUSE_SECONDS))
+            raise
 
-    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        if self._key:
-            request.headers["Authorization"] = f"Bearer {self._key}"
-        return request
 
-    def _read(self, response: requests.Response) -> Reply:
-        try:
-            answer: Any = response.json()
-            choice, usage = answer["choices"][0], answer.get("usage") or {}
-            text, ending = choice["message"].get("content") or "", choice.get("finish_reason")
-            tokens = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
-            reply = reply_from_text(text, ending == "length", self._recipe)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise _UnavailableError("its answer was no chat completion") from None
-        if ending == "content_filter" or choice["message"].get("refusal"):
-            reply = Reply(None, "The server's content filter refused it.", ErrorKind.REFUSED)
-        return reply._replace(input_tokens=tokens[0], output_tokens=tokens[1])
-
-    def _message(self, response: requests.Response) -> str:
-        """What the server says is wrong. Some repeat the key in that."""
-        message = response.text or response.reason
-        with suppress(ValueError, LookupError, TypeError):
-            message = str(response.json()["error"]["message"])
-        message = message.replace(self._key, "[key]") if self._key else message
-        return safe_message(message).rstrip(".")
+def _run(loop: asyncio.AbstractEventLoop, close: Callable[[], Awaitable[None]]) -> None:
+    loop.run_forever()
+    loop.run_until_complete(close())
+    loop.close()

@@ -1,45 +1,57 @@
 """Batched generation with `transformers`."""
 
-import io
-import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
-from PIL import Image
+from transformers.quantizers import AutoHfQuantizer
 
 from ray_caption.artifacts.recipe import PromptedRecipe
 from ray_caption.batch.devices import DeviceConfig
-from ray_caption.captioners.prompted.base import Reply, reply_from_text
+from ray_caption.captioners.prompted.constrained import JsonGrammar
+from ray_caption.captioners.prompted.dialects import Dialect, dialect_for
+from ray_caption.captioners.prompted.reply import Reply, ReplyReader
 from ray_caption.errors import InputError, RayCaptionError
+from ray_caption.images.decoding import blank_jpeg
 from ray_caption.models.devices import float_type
 from ray_caption.progress import log
 from ray_caption.storage.tables import ErrorKind
+from ray_caption.text.prompts import DEFAULT_PROMPT
+from ray_caption.text.replies import is_thinking_tag
 
-_FIRST_WORD = "A"
-"""The answer to the default prompt is begun with it. A small model then writes a caption, and not a description."""
-_TILING_SWITCHES = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
+
+def load_dialect(folder: str, recipe: PromptedRecipe) -> Dialect:
+    """All of a model but its weights, tried on a grey image. Raises InputError if it cannot work."""
+    transformers.logging.disable_progress_bar()
+    with _loading(recipe.name):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            raise ValueError(f"a {config.model_type} model does not write about images")
+        if quantization := getattr(config, "quantization_config", None):
+            AutoHfQuantizer.from_config(quantization).validate_environment(device_map=None, weights_only=True)
+        processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        dialect = dialect_for(config, processor, recipe)
+        dialect.encode([blank_jpeg()], [DEFAULT_PROMPT])
+    return dialect
 
 
 class Generator:
     """An image-text-to-text model on one device. It decodes greedily, so that no caption is left to chance."""
 
-    def __init__(self, folder: str, recipe: PromptedRecipe, device: DeviceConfig) -> None:
+    def __init__(self, folder: str, dialect: Dialect, recipe: PromptedRecipe, device: DeviceConfig) -> None:
         torch.set_num_threads(device.threads)
-        self._recipe, self._answer_start = recipe, "" if recipe.prompt else _FIRST_WORD
+        self._recipe, self._dialect, self._read = recipe, dialect, ReplyReader(recipe)
         self._most_images = 2**16
         dtype = float_type(device.precision, torch.device(device.device))
-        self.processor, model = _load(folder, recipe.name, dtype)
-        self.model = model.to(device.device).eval()
-        self.processor.tokenizer.padding_side = "left"  # Each row's answer then starts at the same place.
-        if not recipe.tiles:
-            _use_one_tile(self.processor.image_processor)
-        added = [token for token in self.processor.tokenizer.get_added_vocab() if len(token.strip()) > 1]
-        self._control_tokens = re.compile("|".join(map(re.escape, added)) or "(?!)")
-        ends = self.model.generation_config.eos_token_id
-        self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), self.processor.tokenizer.eos_token_id}
-        self._end_tokens.discard(None)
+        self.model = _load_model(folder, recipe.name, dtype).to(device.device).eval()
+        tokenizer = dialect.tokenizer
+        self._end_tokens = dialect.end_tokens(self.model)
+        # Tags of thinking stay in the text, so that what lies between them can be found.
+        added = tokenizer.added_tokens_decoder.items()
+        self._unspoken = {id for id, token in added if token.special and not is_thinking_tag(token.content)}
+        self._grammar = self._read.schema and JsonGrammar(self._read.schema, tokenizer, self._end_tokens)
 
     def __call__(self, jpegs: Sequence[bytes], prompts: Sequence[str]) -> Iterator[Reply]:
         """The batch halves until it fits the GPU's memory, and stays that size."""
@@ -55,82 +67,60 @@ class Generator:
                 self._most_images = size // 2
                 log.warning("The GPU ran out of memory, so the batch size is now %d", self._most_images)
 
-    def chat(self, prompt: str) -> str:
-        """The model's own template around a prompt. A space breaks up any `<image>` or the like in the prompt."""
-        text = self._control_tokens.sub(lambda token: f"{token[0][0]} {token[0][1:]}", prompt)
-        messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
-        if not self._answer_start:
-            return self.processor.apply_chat_template(messages, add_generation_prompt=True)
-        messages.append({"role": "assistant", "content": [{"type": "text", "text": self._answer_start}]})
-        return self.processor.apply_chat_template(messages, continue_final_message=True)
-
     def _answer_or_refuse(self, jpegs: Sequence[bytes], prompts: Sequence[str]) -> list[Reply]:
         """A processor refuses a whole batch for one image, such as a very thin strip. Each is then tried alone."""
         try:
-            inputs = self._encode(jpegs, prompts)
+            inputs = self._dialect.encode(jpegs, prompts)
         except ValueError as error:
             if len(jpegs) == 1:
                 return [Reply(None, f"The model's processor refused it: {error}", ErrorKind.REFUSED)]
             return [self._answer_or_refuse([jpeg], [prompt])[0] for jpeg, prompt in zip(jpegs, prompts, strict=True)]
         return self._generate(inputs)
 
-    def _encode(self, jpegs: Sequence[bytes], prompts: Sequence[str]) -> Any:
-        chats, start = list(map(self.chat, prompts)), self.processor.tokenizer.bos_token
-        return self.processor(
-            text=chats,
-            images=[[Image.open(io.BytesIO(jpeg))] for jpeg in jpegs],
-            padding=True,
-            add_special_tokens=not (start and chats[0].startswith(start)),
-            return_tensors="pt",
-        )
-
     @torch.inference_mode()
     def _generate(self, inputs: Any) -> list[Reply]:
-        outputs = self.model.generate(
-            **inputs.to(self.model.device, self.model.dtype),
+        answers = self._dialect.generate(
+            self.model,
+            inputs.to(self.model.device, self.model.dtype),
             max_new_tokens=self._recipe.max_tokens,
             do_sample=False,
-            eos_token_id=list(self._end_tokens),
+            num_beams=1,
+            logits_processor=[self._grammar.for_batch()] if self._grammar else None,
         )
-        is_whole_chat = not self.model.config.is_encoder_decoder
-        answers = outputs[:, inputs["input_ids"].shape[1] :] if is_whole_chat else outputs[:, 1:]
+        prompts = inputs.get("attention_mask", torch.zeros(len(answers), 0, dtype=torch.int))  # BLIP has none.
         replies = []
-        for tokens, asked in zip(answers.tolist(), inputs["attention_mask"].sum(dim=1).tolist(), strict=True):
+        for tokens, asked in zip(answers.tolist(), prompts.sum(dim=1).tolist(), strict=True):
             length = next((at for at, token in enumerate(tokens) if token in self._end_tokens), len(tokens))
-            text = self._decode(tokens[:length])
-            reply = reply_from_text(text, length == len(tokens), self._recipe)
+            reply = self._read(self._decode(tokens[:length]), was_cut=length == len(tokens))
             replies.append(reply._replace(input_tokens=asked, output_tokens=length))
         return replies
 
     def _decode(self, tokens: list[int]) -> str:
         """Together with the answer's start, as some tokenizers drop the space before a first word."""
-        tokenizer = self.processor.tokenizer
-        start = tokenizer.encode(self._answer_start, add_special_tokens=False) if tokens else []
-        return tokenizer.decode(start + tokens, skip_special_tokens=True)
+        tokenizer = self._dialect.tokenizer
+        start = tokenizer.encode(self._dialect.answer_start, add_special_tokens=False) if tokens else []
+        return tokenizer.decode([token for token in start + tokens if token not in self._unspoken])
 
 
-def _load(folder: str, name: str, dtype: torch.dtype) -> tuple[Any, Any]:
-    transformers.logging.disable_progress_bar()
-    try:
-        processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-        model = transformers.AutoModelForImageTextToText.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=False, use_safetensors=True
+def _load_model(folder: str, name: str, dtype: torch.dtype) -> Any:
+    with _loading(name):
+        loaded: Any = transformers.AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True
         )
-    except (OSError, ValueError, ImportError) as error:
+        model, report = loaded
+        if report["missing_keys"]:  # They would be random, and so would the captions.
+            raise ValueError(f"its files lack weights, such as {min(report['missing_keys'])}")
+    return model
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # A model's files and its chat template can make transformers raise anything.
         raise InputError(
             f"{name} cannot be loaded. It must be an image-text-to-text model with safetensors weights, and need "
-            f"no code of its own. transformers says: {' '.join(str(error).split())[:300]}"
+            f"no code of its own. The cause: {' '.join(str(error).split())[:300]}"
         ) from None
-    if not getattr(processor, "chat_template", None):
-        raise InputError(f"{name} has no chat template, so it takes no prompt. Wrap it as python:MODULE:NAME.")
-    return processor, model
-
-
-def _use_one_tile(image_processor: Any) -> None:
-    """By default SmolVLM cuts a photo into 13 tiles, and each costs as much as the whole."""
-    for switch in _TILING_SWITCHES:
-        if hasattr(image_processor, switch):
-            setattr(image_processor, switch, False)
-    tile = getattr(image_processor, "max_image_size", None)
-    if isinstance(tile, dict):  # It would enlarge the photo for the tiles, and then shrink it again.
-        image_processor.size = type(image_processor.size)(**tile)

@@ -10,7 +10,8 @@ from ray_caption.errors import InputError
 from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
 
-MODEL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.safetensors")
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+MODEL_FILES = (*_SMALL_FILES, "*.safetensors")
 """All that is fetched and loaded: no code, and no pickled weights."""
 
 
@@ -46,11 +47,13 @@ class HubCaptioner(PromptedCaptioner):
         return "bfloat16" if device == "cuda" else "auto"
 
     def answerer(self, device: DeviceConfig) -> Answerer:
-        from ray_caption.captioners.prompted.generation import Generator
+        from ray_caption.captioners.prompted.generation import Generator, load_dialect
 
-        return Generator(self._local_folder(), self.recipe, device)
+        # A model that cannot work is refused before its weights are downloaded.
+        dialect = load_dialect(self._local_folder(_SMALL_FILES), self.recipe)
+        return Generator(self._local_folder(MODEL_FILES), dialect, self.recipe, device)
 
-    def _local_folder(self) -> str:
+    def _local_folder(self, patterns: tuple[str, ...]) -> str:
         from huggingface_hub import snapshot_download
 
         source = self.recipe.name.removeprefix("hf:")
@@ -59,7 +62,7 @@ class HubCaptioner(PromptedCaptioner):
         try:
             # The hub's client locks each file, so that the actors of one node share one download.
             repository = source.partition("@")[0]
-            return snapshot_download(repository, revision=self.recipe.revision, allow_patterns=list(MODEL_FILES))
+            return snapshot_download(repository, revision=self.recipe.revision, allow_patterns=list(patterns))
         except Exception as error:  # The hub's errors have no common base.
             raise _not_fetched(source, error) from error
 

@@ -9,7 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 
-from ray_caption.captioners.prompted.base import Answerer, Reply
+from ray_caption.captioners.prompted.base import Answerer
+from ray_caption.captioners.prompted.reply import Reply
 from ray_caption.errors import RayCaptionError
 from ray_caption.images.decoding import blank_jpeg
 from ray_caption.storage.tables import ErrorKind

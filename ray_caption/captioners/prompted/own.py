@@ -17,8 +17,9 @@ from typing import Any
 from PIL import Image
 
 from ray_caption.batch.devices import ActorNeeds, DeviceConfig
-from ray_caption.captioners.prompted.base import UNRECORDED, Answerer, PromptedCaptioner, Reply
+from ray_caption.captioners.prompted.base import UNRECORDED, Answerer, PromptedCaptioner
 from ray_caption.captioners.prompted.isolated import IsolatedAnswerer
+from ray_caption.captioners.prompted.reply import Reply, ReplyReader
 from ray_caption.captioners.spec import Caption
 from ray_caption.errors import InputError, RayCaptionError
 from ray_caption.sources.urls import safe_message
@@ -58,9 +59,15 @@ class OwnCaptioner(PromptedCaptioner):
             )
         make = _import(self.recipe.name, self.working_directory)
         try:
-            return functools.partial(_answer, make(device.device), self.recipe.name)
+            answer = functools.partial(_answer, make(device.device), self.recipe.name)
         except Exception as error:  # It is the user's code.
             raise InputError(f"{self.recipe.name}({device.device!r}) failed with {_describe(error)}") from error
+        if not self.recipe.reply_schema:
+            return answer
+        read = ReplyReader(self.recipe)
+        return lambda jpegs, prompts: [
+            read(each.caption.text) if each.caption else each for each in answer(jpegs, prompts)
+        ]
 
 
 def _import(name: str, folder: str) -> Any:

@@ -1,5 +1,8 @@
 """`openai:NAME`: a model behind an OpenAI-compatible server, such as vLLM, llama.cpp, Ollama or a hosted service."""
 
+import json
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -9,7 +12,10 @@ from ray_caption.errors import InputError
 
 _REQUESTS_PER_WORKER = 16
 _ROUNDS_PER_BLOCK = 4
-"""A block ends with its slowest request, so it holds several for each thread."""
+_OUR_FIELDS = ("model", "messages", "stream", "n")
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+_SECRET_FIELD = re.compile(r'"([\w-]*[_-])?(api_?key|key|secret|password|authorization|(access|auth)_token)":', re.I)
+_AZURE_QUERY = re.compile(r"(api-version=[\w.-]+)?")
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class ServerCaptioner(PromptedCaptioner):
                 "An output never keeps that, so name it in every run."
             )
         _check_endpoint(self.settings.endpoint)
+        _check_options(self.recipe.request_options)
 
     @property
     def needs(self) -> ActorNeeds:
@@ -39,7 +46,7 @@ class ServerCaptioner(PromptedCaptioner):
         return "requests to a server"
 
     def answerer(self, device: DeviceConfig) -> Answerer:
-        from ray_caption.captioners.prompted.chat_client import ChatClient  # requests is slow to import.
+        from ray_caption.captioners.prompted.chat_client import ChatClient  # openai is slow to import.
 
         return ChatClient(self.recipe, self.settings, max(1, self.settings.requests_in_flight // device.workers))
 
@@ -51,7 +58,20 @@ def _check_endpoint(endpoint: str) -> None:
         is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         is_url = False
-    if not is_url or "@" in parts.netloc or parts.query or parts.fragment:
+    if not is_url or "@" in parts.netloc or not _AZURE_QUERY.fullmatch(parts.query) or parts.fragment:
         raise InputError(
-            "The endpoint must be a plain URL, such as http://127.0.0.1:8000/v1. A key goes in OPENAI_API_KEY."
+            "The endpoint must be a plain URL, such as http://127.0.0.1:8000/v1, with at most ?api-version=. "
+            "A key goes in OPENAI_API_KEY."
+        )
+
+
+def _check_options(options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        if name in _OUR_FIELDS:
+            raise InputError(f"`request_options` cannot set {name}, which ray-caption depends on. Leave it out.")
+        if name in _LIMIT_FIELDS and value is not None:
+            raise InputError(f"Use the setting `max_tokens`, and not {name} in `request_options`.")
+    if _SECRET_FIELD.search(json.dumps(options)):
+        raise InputError(
+            "An output stores `request_options`, so they cannot hold a secret. A key goes in OPENAI_API_KEY."
         )
