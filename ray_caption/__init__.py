@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ray_caption.stages.export import export
     from ray_caption.stages.extract import extract
     from ray_caption.stages.prepare import prepare
+    from ray_caption.stages.review import review
     from ray_caption.stages.run import run
     from ray_caption.stages.search import search
     from ray_caption.stages.status import status
@@ -48,6 +49,7 @@ __all__ = [
     "export",
     "extract",
     "prepare",
+    "review",
     "run",
     "search",
     "status",
@@ -74,6 +76,7 @@ _MODULES = {
     "export": "stages.export",
     "extract": "stages.extract",
     "prepare": "stages.prepare",
+    "review": "stages.review",
     "run": "stages.run",
     "search": "stages.search",
     "status": "stages.status",

@@ -77,9 +77,9 @@ def with_model_columns(table: CaptionTable, declared: Iterable[pa.Field]) -> Cap
     return table
 
 
-def with_origin(table: CaptionTable) -> CaptionTable:
+def with_origin(table: CaptionTable, every_column: bool = False) -> CaptionTable:
     """Every output has `origin`. The other columns of corrections come with the first one."""
-    return _with_columns(table, CORRECTION_COLUMNS if table.corrections else [ORIGIN])
+    return _with_columns(table, CORRECTION_COLUMNS if table.corrections or every_column else [ORIGIN])
 
 
 def with_corrections(table: CaptionTable, journal: Journal | None = None) -> CaptionTable:

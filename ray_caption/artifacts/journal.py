@@ -18,7 +18,8 @@ from ray_caption.storage import files
 from ray_caption.storage.tables import conform, read_parquet, write_parquet
 from ray_caption.storage.threads import map_ahead
 
-Kind = Literal["correction", "judgement", "comparison"]
+Kind = Literal["correction", "judgement", "dismissal", "comparison"]
+"""A judgement is of the uniform sample. A dismissal only takes a caption out of the queue of doubtful ones."""
 JOURNAL_FOLDER = "_review"
 _FILE_NAME = re.compile(r"[0-9a-f]{16}\.parquet")
 _MOST_FILES, _READS_AT_ONCE, _TRIES = 32, 16, 5
@@ -31,7 +32,7 @@ class Entry(NamedTuple):
     kind: Kind
     uri: str
     caption: str | None
-    """A person's, or None to undo it. In a judgement or a comparison, the model's caption that was shown."""
+    """A person's, or None to undo it. In the other kinds, the model's caption that was shown."""
     source_version: str | None = None
     checksum: str | None = None
     """With `source_version`, it tells which photo a correction is of."""

@@ -54,11 +54,15 @@ def data_url(image: Image.Image, format: str) -> str:
     return f"data:image/{format};base64,{base64.b64encode(data.getvalue()).decode()}"
 
 
-def thumbnail(data: bytes, longest_side: int) -> Picture:
+def thumbnail_jpeg(data: bytes, longest_side: int) -> bytes:
     """Decoded as `caption` decodes it, so that whatever got a caption can be shown."""
     limits = BatchSettings()
     options = DecodeOptions(longest_side, "bicubic", limits.max_pixels, jpeg_quality=75)
-    jpeg = decoding_process(options, limits.decode_seconds).decode(data)
+    return decoding_process(options, limits.decode_seconds).decode(data)
+
+
+def thumbnail(data: bytes, longest_side: int) -> Picture:
+    jpeg = thumbnail_jpeg(data, longest_side)
     with Image.open(io.BytesIO(jpeg)) as image:
         return Picture(f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}", *image.size)
 

@@ -3,6 +3,7 @@
 import shlex
 
 NOT_RUN = {
+    "ray-caption review": "It serves a page until it is stopped. tests/report/test_review.py runs it.",
     "pip install": "It needs a package index. CI installs the package itself.",
     "make": "It installs the package, or runs these very tests.",
     "docker": "It needs Docker and a registry.",
@@ -69,6 +70,9 @@ OTHER_FLAGS = {
         ("export captions -o mine.csv --overwrite", 0, "Exported 63 rows"),
     ],
     "corrections": [
+        ("review captions --report --error-rate 0.2 --verbose", 0, "Nothing has been judged"),
+        ("review captions --against other-captions --json", 0, '"differing": 0'),
+        ("review captions --port 70000 --allow-private-urls", 2, "Choose another --port"),
         ("correct captions unusual.csv --image-column shot --caption-column story --verbose", 0, "Corrected [1-9]"),
         ("correct captions captions.csv --undo --json", 0, '"undone": [1-9]'),
     ],

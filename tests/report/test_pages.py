@@ -1,11 +1,9 @@
 """Both pages in a real headless Chromium."""
 
 import io
-import shutil
 
 import pyarrow as pa
 import pytest
-from playwright.sync_api import sync_playwright
 
 import ray_caption
 from ray_caption import InputError
@@ -17,15 +15,6 @@ from tests.support.scenes import scene_bytes, write_photos
 from tests.support.tiny import write_model
 
 NASTY = "<img src=x onerror=alert(1)>\"'&.jpg"
-OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-background-networking", "--disable-quic"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
 
 
 @pytest.fixture

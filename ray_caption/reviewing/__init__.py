@@ -1,0 +1,1 @@
+"""The page of `review`: its view of an output, its statistics and its server."""
