@@ -13,13 +13,18 @@ from ray_caption.errors import InputError
 
 _MAX_ITEMS = 20
 """Of an array without `maxItems`. A small model would repeat itself there until its tokens ran out."""
+_ONE_SENTENCE = r"^([^.]|[0-9]\.[0-9]|([A-Z]|St|Mt|Mrs?|Ms|Dr)\.)+\.$"
+"""Inside JSON, SmolVLM takes even "a short caption" for the start of a long description."""
 
 
 class JsonGrammar:
     """One schema, compiled for one tokenizer."""
 
-    def __init__(self, schema: ReplySchema, tokenizer: Any, end_tokens: set[int]) -> None:
+    def __init__(self, schema: ReplySchema, tokenizer: Any, end_tokens: set[int], one_sentence: bool) -> None:
         bounded = schema.closed()
+        caption = bounded["properties"]["caption"]
+        if one_sentence and caption.keys() <= {"type", "title"}:  # Any other key says what the user wants.
+            caption["pattern"] = _ONE_SENTENCE
         for part in subschemas(bounded):
             if "items" in part:
                 part.setdefault("maxItems", max(_MAX_ITEMS, part.get("minItems", 0)))

@@ -51,7 +51,8 @@ class Generator:
         # Tags of thinking stay in the text, so that what lies between them can be found.
         added = tokenizer.added_tokens_decoder.items()
         self._unspoken = {id for id, token in added if token.special and not is_thinking_tag(token.content)}
-        self._grammar = self._read.schema and JsonGrammar(self._read.schema, tokenizer, self._end_tokens)
+        schema = self._read.schema
+        self._grammar = schema and JsonGrammar(schema, tokenizer, self._end_tokens, one_sentence=not recipe.prompt)
 
     def __call__(self, jpegs: Sequence[bytes], prompts: Sequence[str]) -> Iterator[Reply]:
         """The batch halves until it fits the GPU's memory, and stays that size."""
