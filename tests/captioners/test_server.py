@@ -190,7 +190,7 @@ def test_a_real_server_gives_the_captions_that_the_model_gives_here(tiny_vlm, tm
         run = local.caption(
             tmp_path / "photos", out, model=f"openai:{tiny_vlm}", endpoint=f"http://127.0.0.1:{port}/v1", **asked
         )
-    local.caption(tmp_path / "photos", tmp_path / "here", model=f"hf:{tiny_vlm}", tiles=True, **asked)
+    local.caption(tmp_path / "photos", tmp_path / "here", model=f"hf:{tiny_vlm}", tiles=True, precision="float32", **asked)
     served, here = (
         {name: row["caption"] for name, row in rows_by_name(each).items()} for each in (out, tmp_path / "here")
     )
