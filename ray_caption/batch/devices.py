@@ -24,6 +24,8 @@ class ActorNeeds:
     gpu_batch: int | None = None
     max_workers: int | None = None
     """Set for actors that only wait for a server. Each then takes one core at most."""
+    images_at_once: int = 0
+    """Set for such actors too: the images that the whole pool keeps waiting. Their predictor must be thread-safe."""
     small_job: int = 0
     """Up to so many images, the model may run in the driver."""
 

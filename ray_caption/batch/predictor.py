@@ -92,6 +92,7 @@ class BlockPredictor:
     def __init__(self, work: ImageWork, device: DeviceConfig) -> None:
         self._work, self._precision = work, device.precision
         self._predictor = work.model.build(device)
+        self._last_end = 0.0
 
     def __call__(self, block: pa.Table) -> pa.Table:
         """Swap a block's images for the predictor's columns, which are null in failed rows."""
@@ -103,7 +104,9 @@ class BlockPredictor:
         block = block.drop_columns("_image")
         predicted = self._predictor(images, self._work.model.texts(block.take(rows).to_pylist()))
         results = _with_predictions(block, predicted, self._work.column_names)
-        seconds_each = (time.monotonic() - started) / len(block)
+        # Blocks that wait for a server overlap, and no second may count twice.
+        started, self._last_end = max(started, self._last_end), time.monotonic()
+        seconds_each = (self._last_end - started) / len(block)
         results = results.append_column(MODEL_SECONDS, pa.repeat(seconds_each, len(block)))
         return results.append_column(PRECISION, pa.repeat(self._precision, len(block)))
 

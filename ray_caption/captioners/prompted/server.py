@@ -40,6 +40,7 @@ class ServerCaptioner(PromptedCaptioner):
             uses_gpu=False,
             cpu_batch=_ROUNDS_PER_BLOCK * min(requests, _REQUESTS_PER_WORKER),
             max_workers=max(1, requests // _REQUESTS_PER_WORKER),
+            images_at_once=requests,
         )
 
     def precision_on(self, device: str) -> str:

@@ -55,6 +55,7 @@ class _ModelActor:
     def __init__(self, shared_work: "ray.ObjectRef[ImageWork]", device_config: DeviceConfig) -> None:
         self._shared_work, self._device_config = shared_work, device_config
         self._predict: BlockPredictor | None = None
+        self._building = threading.Lock()
         self._warnings = BufferingHandler(sys.maxsize)
         self._warnings.setLevel(logging.WARNING)
         log.addHandler(self._warnings)
@@ -63,10 +64,11 @@ class _ModelActor:
     def __call__(self, block: pa.Table) -> pa.Table:
         with explaining_gpu_faults(self._device_config.device):
             # Built on first use: Ray would take an error in the constructor for a dead actor, and hide its cause.
-            if self._predict is None:
-                work: ImageWork = ray.get(self._shared_work)
-                after_crash = ray.get_runtime_context().was_current_actor_reconstructed
-                self._predict = BlockPredictor(work, replace(self._device_config, after_crash=after_crash))
+            with self._building:
+                if self._predict is None:
+                    work: ImageWork = ray.get(self._shared_work)
+                    after_crash = ray.get_runtime_context().was_current_actor_reconstructed
+                    self._predict = BlockPredictor(work, replace(self._device_config, after_crash=after_crash))
             results = self._predict(block)
         # The actor's own log reaches nobody, so its warnings travel with the rows.
         warnings = "\n".join(record.getMessage() for record in self._warnings.buffer)
@@ -136,6 +138,9 @@ def _dataset(work: ImageWork, plan: Plan, pool: Pool, demand: LoaderDemand) -> I
     block_rows = _rows_per_block(work, pool, images, image_bytes)
     task_rows = block_rows * max(1, min(_MAX_TASK_ROWS, images // (4 * pool.feeders)) // block_rows)
 
+    # A block ends with its slowest request. An actor that waits for a server therefore works on the next ones too.
+    blocks_at_once = 1 + math.ceil(2 * work.model.needs.images_at_once / (pool.workers * block_rows))
+
     loader = work.loader(block_rows, pool.feeders)
 
     def load(tickets: pa.Table) -> Iterator[pa.Table]:
@@ -165,7 +170,11 @@ def _dataset(work: ImageWork, plan: Plan, pool: Pool, demand: LoaderDemand) -> I
             num_cpus=pool.cpus_each,
             num_gpus=pool.gpus_each,
             max_restarts=_ACTOR_RESTARTS,
-            compute=ray.data.ActorPoolStrategy(size=pool.workers),
+            compute=ray.data.ActorPoolStrategy(
+                size=pool.workers,
+                max_concurrent_calls_per_actor=blocks_at_once,
+                enable_true_multi_threading=blocks_at_once > 1,
+            ),
         )
         if work.staging:
             results = _stage(results, work.staging, pool, max(block_rows, _rows_per_part(images, pool, settings)))
