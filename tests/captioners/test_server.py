@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 import time
 from collections import Counter
 
@@ -172,6 +173,23 @@ def test_on_ray_all_workers_together_keep_to_the_cap(ray_cluster, server, tmp_pa
 
 
 @pytest.mark.slow
+def test_on_ray_requests_stay_open_across_the_ends_of_blocks(ray_cluster, server, tmp_path, out):
+    write_photos(tmp_path / "many", range(60))
+    full = threading.Event()
+
+    def wait_until_full(request):
+        if server.most_open >= 24:
+            full.set()
+        if not request.is_probe:
+            full.wait(20)
+
+    server.script = wait_until_full
+    settings = {"workers": 1, "batch_size": 10, "requests_in_flight": 24}
+    run = ray_caption.caption(tmp_path / "many", out, model="openai:seer", endpoint=server.endpoint, **settings)
+    assert (run.succeeded, server.most_open, len(server.requests)) == (60, 24, 61)
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_real_server_gives_the_captions_that_the_model_gives_here(tiny_vlm, tmp_path, out):
     write_photos(tmp_path / "photos", range(6))
@@ -190,7 +208,9 @@ def test_a_real_server_gives_the_captions_that_the_model_gives_here(tiny_vlm, tm
         run = local.caption(
             tmp_path / "photos", out, model=f"openai:{tiny_vlm}", endpoint=f"http://127.0.0.1:{port}/v1", **asked
         )
-    local.caption(tmp_path / "photos", tmp_path / "here", model=f"hf:{tiny_vlm}", tiles=True, precision="float32", **asked)
+    local.caption(
+        tmp_path / "photos", tmp_path / "here", model=f"hf:{tiny_vlm}", tiles=True, precision="float32", **asked
+    )
     served, here = (
         {name: row["caption"] for name, row in rows_by_name(each).items()} for each in (out, tmp_path / "here")
     )
