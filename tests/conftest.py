@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 import secrets
 import socket
@@ -54,6 +55,12 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["RAY_CAPTION_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def quiet_log():
+    """The command line turns the log up, and would leave it so for the next test."""
+    logging.getLogger("ray_caption").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True)

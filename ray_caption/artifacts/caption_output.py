@@ -78,7 +78,7 @@ def with_model_columns(table: CaptionTable, declared: Iterable[pa.Field]) -> Cap
 
 
 def with_origin(table: CaptionTable, every_column: bool = False) -> CaptionTable:
-    """Every output has `origin`. The other columns of corrections come with the first one."""
+    """The other columns of corrections come with the first one."""
     return _with_columns(table, CORRECTION_COLUMNS if table.corrections or every_column else [ORIGIN])
 
 

@@ -70,7 +70,8 @@ class Selection:
         self._recipe, self._fallback_id, self._failures = recipe, fallback_id, failures
         self._confidence = confidence_column(table.schema)
         own = ["uri", "source_version", "error_kind", "model_id", "run_id", self._confidence]
-        own.append(model_column_names(table.schema)[ORIGIN.name])
+        if origin := model_column_names(table.schema).get(ORIGIN.name):
+            own.append(origin)
         self.columns = list(dict.fromkeys([*own, *failures.prompt_columns]))
         self.sent_earlier = self.failed_earlier = 0
         captioned, ranks = 0, [np.empty(0, np.float32)]

@@ -88,7 +88,9 @@ class OutputUpdate:
         if fallback:
             fallback.check_input([*plan.listing.extras.names, *told_columns(recipe, table.schema)], plan.uris())
             table = with_model_columns(table, fallback.columns)
-        table = with_origin(with_corrections(table) if table.folder else table)
+        table = with_corrections(table) if table.folder else table
+        if table.corrections or self.old_rows is not OldRows.KEPT:  # A constant is not worth rewriting every part for.
+            table = with_origin(table)
         names = model_column_names(table.schema)
         work = ImageWork("Captioning", table.folder, first, settings, names, urls=settings.urls)
         redo = replace(work, verb="Redoing", model=fallback, settings=settings.for_fallback()) if fallback else None
