@@ -106,6 +106,10 @@ class Collection(RuleBasedStateMachine):
     @rule(prune=st.booleans(), kill_after=st.none() | st.integers(0, 6), max_bytes=st.sampled_from([10**6, 10]))
     def rerun(self, prune, kill_after, max_bytes):
         self.executor.blocks_left = kill_after
+        on_mount = {uri for uri in pd.read_parquet(self.out).uri if "/mount/" in uri}
+        # An overwrite that was killed can leave so few rows. `prune` takes up to ten for deleted photos.
+        if prune and (self.home / "away").exists() and len(on_mount) <= 10:
+            self.safe -= on_mount
         with suppress(KeyboardInterrupt, RayCaptionError):
             self.run(prune=prune, max_bytes=max_bytes)
 
