@@ -73,8 +73,8 @@ OTHER_FLAGS = {
         ("review captions --report --error-rate 0.2 --verbose", 0, "Nothing has been judged"),
         ("review captions --against other-captions --json", 0, '"differing": 0'),
         ("review captions --port 70000 --allow-private-urls", 2, "Choose another --port"),
-        ("correct captions unusual.csv --image-column shot --caption-column story --verbose", 0, "Corrected [1-9]"),
-        ("correct captions captions.csv --undo --json", 0, '"undone": [1-9]'),
+        ("correct captions stories.csv --image-column shot --caption-column story --verbose", 0, "Corrected [1-9]"),
+        ("correct captions corrections.csv --undo --json", 0, '"undone": [1-9]'),
     ],
     "finding": [
         ("caption photos -o out --limit 3 --set embeddings=true", 0, ""),

@@ -109,9 +109,12 @@ def write_inputs(folder, web):
     Image.new("RGB", (48, 48), "white").save(folder / "photos/blank.jpg")  # Its caption is doubtful.
     photos = [f"photos/{name}" for name in sorted(os.listdir(folder / "photos"))]
     web.files = {f"/{number}.jpg": scene_bytes(number) for number in range(3)}
+    corrections = [f"{caption} at noon" for caption in captions.values()]  # The model has learned the plain ones.
     tables = {
         "captions.csv": {"file_name": captions.keys(), "caption": captions.values()},
         "unusual.csv": {"shot": [f"photos/{name}" for name in captions], "story": captions.values()},
+        "corrections.csv": {"file_name": captions.keys(), "caption": corrections},
+        "stories.csv": {"shot": [f"photos/{name}" for name in captions], "story": corrections},
         "catalogue.csv": {"file_name": photos[:8], "product": "ball", "language": "French"},
         "tags.csv": {"file_name": photos, "topics": "ball grass"},
         "urls.csv": {"url": [web.url + path for path in web.files]},
