@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from ray_caption.batch.devices import GPU_BATCH
 from ray_caption.batch.job import results_until_done
 from ray_caption.batch.plan import DONE, Plan
 from ray_caption.batch.predictor import MODEL_SECONDS, ImageWork
@@ -17,7 +18,7 @@ from ray_caption.images.loading import DECODE_SECONDS, READ_SECONDS
 from ray_caption.progress import meter
 
 # A worker's first batch is slow, so even a small sample must give it several.
-_BATCH = {"cpu": 16, "cuda": 256}
+_BATCH = {"cpu": 16, "cuda": GPU_BATCH}
 
 
 @dataclass(frozen=True)
