@@ -1,26 +1,30 @@
 """An output's rows, matched with a user's own table as it is today."""
 
+import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ray_caption.artifacts.caption_output import confidence_column, further_columns
+from ray_caption.artifacts.caption_output import EMBEDDING, confidence_column, further_columns, model_column_names
 from ray_caption.artifacts.corrections import PERSON, is_by_person
 from ray_caption.errors import InputError
+from ray_caption.exports.cells import float_cells, joined_items
 from ray_caption.exports.selection import keyword_columns
 from ray_caption.exports.tables import rounded_scores
 from ray_caption.progress import log, meter
 from ray_caption.sources.folders import Skipped
 from ray_caption.sources.listing import look_up
-from ray_caption.sources.lists import LIST_SUFFIXES, Entries, column_names, read_entries, read_list
+from ray_caption.sources.lists import LIST_SUFFIXES, column_names, read_entries, read_list
 from ray_caption.sources.spelling import Respeller
 from ray_caption.sources.uris import file_uri
 from ray_caption.sources.urls import SIGNED_URL
 from ray_caption.storage import files
-from ray_caption.storage.lookup import Lookup, lookup_of
+from ray_caption.storage.engine import Engine, Stash, open_engine
+from ray_caption.storage.lookup import lookup_of
+from ray_caption.storage.threads import consumed_beside
 
 ADDED = pa.schema(
     {
@@ -32,6 +36,7 @@ ADDED = pa.schema(
 )
 _KEYWORDS = pa.schema({"caption_keywords": pa.list_(pa.string()), "caption_keyword_scores": pa.list_(pa.float64())})
 """They follow the others, if the output has keywords."""
+_URI = pa.field("uri", pa.string())
 _NO_PHOTO = "no_photo: This row names none."
 _NOT_CAPTIONED = "not_captioned: The output has no row for it. Run caption on this table."
 
@@ -45,6 +50,8 @@ class JoinedColumns(NamedTuple):
     """The user's header as it was written."""
     added: pa.Schema
     """Ours, without any `generated_` before their names."""
+    usual: int
+    """How many of ours come before the fields of a reply."""
 
 
 def joined_columns(path: str, image_column: str | None, output: pa.Schema, as_text: bool) -> JoinedColumns:
@@ -70,29 +77,44 @@ def joined_columns(path: str, image_column: str | None, output: pa.Schema, as_te
     while any(prefix + name.lower() in taken for name in ours.names):
         prefix += "generated_"
     added = [column.with_name(prefix + column.name) for column in ours]
-    return JoinedColumns(pa.schema([*own, *added]), first.rows.column_names, ours)
+    return JoinedColumns(pa.schema([*own, *added]), first.rows.column_names, ours, len(ours) - len(further))
+
+
+def unjoined_columns(output: pa.Schema) -> set[str]:
+    """Those that `join_captions` has no use for."""
+    names = model_column_names(output)
+    used = {"uri", "caption", "error", "error_kind", "model_id", *names.values()} - {names.get(EMBEDDING.name)}
+    return set(output.names) - used
 
 
 def join_captions(
     path: str, image_column: str | None, columns: JoinedColumns, parts: Iterable[pa.Table]
 ) -> Iterator[pa.Table]:
     """Every row of the table, in its order, with its caption or the reason for none."""
-    respell, matched, column = Respeller(), 0, ""
-    # SQLite has no lists, so all but the first columns pass through it as JSON.
-    as_json = [each.with_type(pa.string()) for each in list(columns.added)[len(ADDED) :]]
-    stored = pa.schema([("uri", pa.string()), *ADDED, *as_json])
-    with (
-        meter("Joining", None, "rows") as shown,
-        lookup_of((pa.table(_outcomes(part), stored.names) for part in parts), stored) as captions,
-    ):
+    own, added = pa.schema(list(columns.schema)[: len(columns.own_headings)]), list(columns.added)
+    # A reply's fields pass through the join as JSON, since DuckDB has its own rules for the names in a struct.
+    stored = pa.schema(
+        [_URI, *added[: columns.usual], *(each.with_type(pa.string()) for each in added[columns.usual :])]
+    )
+    matched, column = 0, ""
+
+    def own_rows() -> Iterator[pa.Table]:
+        nonlocal column
         for entries in read_entries(path, Skipped(), image_column):
-            found, column = _find(captions, entries, respell), columns.schema.names[entries.column]
-            matched += len(found) - found["uri"].null_count
-            no_row = pc.if_else(entries.uris.is_null(), _NO_PHOTO, _NOT_CAPTIONED)
-            errors = pc.if_else(found["uri"].is_null(), no_row, found["caption_error"])
-            added = [errors if name == "caption_error" else found[name] for name in ADDED.names]
-            added += [_from_json(found[each.name], each.type) for each in list(columns.added)[len(ADDED) :]]
-            yield pa.table([*entries.rows.columns, *added], schema=columns.schema)
+            column = own.names[entries.column]
+            yield pa.table([entries.uris, *entries.rows.columns], schema=own.insert(0, _URI))
+
+    with meter("Joining", None, "rows") as shown, open_engine() as engine:
+        outcomes = (pa.table(_outcomes(part, stored), schema=stored) for part in parts)
+        with consumed_beside(outcomes, lambda tables: engine.stash(tables, stored)) as captions:
+            listed = engine.stash(own_rows(), own.insert(0, _URI))
+        for rows, found in zip(listed, _find(engine, listed, captions.result()), strict=True):
+            matched += pc.sum(found["found"], min_count=0).as_py()
+            no_row = pc.if_else(rows[0].is_null(), _NO_PHOTO, _NOT_CAPTIONED)
+            errors = pc.if_else(found["found"], found["caption_error"], no_row)
+            ours = [errors if each.name == "caption_error" else found[each.name] for each in added[: columns.usual]]
+            ours += [_from_json(found[each.name], each.type) for each in added[columns.usual :]]
+            yield pa.table([*rows.columns[1:], *ours], schema=columns.schema)
             shown.update(shown.done + len(found))
     if not matched:
         log.warning(
@@ -116,15 +138,25 @@ def listed_rows(path: str, image_column: str | None, parts: Iterable[pa.Table]) 
             yield part.append_column(SIGNED_URL, found[SIGNED_URL]).filter(found["uri"].is_valid())
 
 
-def _outcomes(part: pa.Table) -> list[pa.Array]:
+def _outcomes(part: pa.Table, stored: pa.Schema) -> list[pa.Array]:
     errors = pc.binary_join_element_wise(part["error_kind"], part["error"], ": ")
     authors = pc.if_else(is_by_person(part), PERSON, part["model_id"])
     columns = [part["uri"], part["caption"], part[confidence_column(part.schema)], errors, authors]
-    others = [part[name] for name in keyword_columns(part.schema)]
-    others[1:] = map(rounded_scores, others[1:])
-    for values in (*others, *(part[name] for name in further_columns(part.schema).values())):
-        columns.append(pa.array([None if row is None else json.dumps(row) for row in values.to_pylist()], pa.string()))
+    if names := keyword_columns(part.schema):
+        words, scores = part[names[0]].combine_chunks(), rounded_scores(part[names[1]])
+        if stored.field(len(columns)).type == pa.string():
+            words, scores = _listed(words, lambda items: items), _listed(scores, float_cells)
+        columns += [words, scores]
+    for name in further_columns(part.schema).values():
+        texts = [None if row is None else json.dumps(row) for row in part[name].to_pylist()]
+        columns.append(pa.array(texts, pa.string()))
     return columns
+
+
+def _listed(lists: pa.Array, as_text: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """`_as_text` for a column of lists."""
+    texts = joined_items(lists, lambda items: as_text(items).fill_null(""), "; ")
+    return pc.if_else(pc.equal(texts, ""), None, texts)
 
 
 def _from_json(texts: pa.ChunkedArray, wanted: pa.DataType) -> pa.Array:
@@ -139,13 +171,26 @@ def _as_text(value: object) -> str | None:
     return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _find(captions: Lookup, entries: Entries, respell: Respeller) -> pa.Table:
-    found = captions.find(entries.uris)
-    unmatched = pc.and_(found["uri"].is_null(), entries.uris.is_valid()).combine_chunks()
-    if not pc.any(unmatched).as_py():
-        return found
-    spelled = _as_spelled(entries.uris.filter(unmatched).to_pylist(), respell)
-    return captions.find(pc.replace_with_mask(entries.uris, unmatched, spelled))
+def _find(engine: Engine, listed: Stash, captions: Stash) -> Iterator[pa.Table]:
+    """For each table of `listed`, its captions. From the first path that the disk spells otherwise, it joins again."""
+    respell = Respeller()
+
+    def respelled(rows: pa.Table, found: pa.Table) -> pa.Array:
+        uris = rows[0].combine_chunks()
+        unmatched = pc.and_not(pc.starts_with(uris, "/"), found["found"].combine_chunks()).fill_null(False)
+        if not unmatched.true_count:
+            return uris
+        return pc.replace_with_mask(uris, unmatched, _as_spelled(uris.filter(unmatched).to_pylist(), respell))
+
+    pairs = zip(listed, engine.first_matches(listed, captions), strict=True)
+    for rows, found in pairs:
+        uris = respelled(rows, found)
+        if not uris.equals(rows[0].combine_chunks()):
+            rest = itertools.chain([uris], itertools.starmap(respelled, pairs))
+            keys = engine.stash((pa.table({"uri": each}) for each in rest), pa.schema([_URI]))
+            yield from engine.first_matches(keys, captions)
+            return
+        yield found
 
 
 def _as_spelled(uris: Sequence[str], respell: Respeller) -> pa.Array:

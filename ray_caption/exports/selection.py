@@ -1,7 +1,7 @@
 """Which of an output's rows an export takes, and how it words their captions."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -41,9 +41,11 @@ class Selection:
         for part in self.marked_rows(table):
             yield part.filter(part["caption"].is_valid()) if self.min_confidence else part
 
-    def marked_rows(self, table: CaptionTable) -> Iterator[pa.Table]:
-        """Like `rows`, but a doubtful caption gives way to an error that says so."""
-        for part, is_doubtful in self._judged(table, table.read(), self.min_confidence or 0):
+    def marked_rows(self, table: CaptionTable, without: Collection[str] = ()) -> Iterator[pa.Table]:
+        """Like `rows`, but a doubtful caption gives way to an error that says so. It need not read those `without`."""
+        needed = ["run_id"] * bool(self.first_run) + ["alternatives"] * self.sentence_case
+        parts = table.read([name for name in table.schema.names if name in needed or name not in without])
+        for part, is_doubtful in self._judged(table, parts, self.min_confidence or 0):
             yield _without_doubtful(part, is_doubtful, self.min_confidence) if self.min_confidence else part
 
     def rows_to_deliver(self, table: CaptionTable, default_cut: float) -> Iterator[pa.Table]:
@@ -63,7 +65,8 @@ class Selection:
         confidence, has_confidence = confidence_column(table.schema), False
         corrected = pa.array(table.corrected_since(self.first_run), pa.string())
         for part in parts:
-            part = part.filter((pc.field("run_id") >= self.first_run) | pc.field("uri").isin(corrected))
+            if self.first_run:
+                part = part.filter((pc.field("run_id") >= self.first_run) | pc.field("uri").isin(corrected))
             for word in (self.search or "").split():
                 pattern = rf"(^|[^\pL\pN]){re.escape(word)}($|[^\pL\pN])" if word.isascii() else re.escape(word)
                 part = part.filter(pc.match_substring_regex(part["caption"], pattern, ignore_case=True))

@@ -1,65 +1,57 @@
 """Caption rows as one file in another tool's format. Each writer streams, and returns the rows that it wrote."""
 
-import csv
-import io
+import itertools
 import json
-import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ray_caption.artifacts.caption_output import EMBEDDING, model_column_names
+from ray_caption.exports.cells import as_json, bytes_of, csv_cells, json_cells, side_by_side, with_items
 from ray_caption.exports.selection import KEYWORD_SCORES
 from ray_caption.progress import counted, log
-from ray_caption.sources.uris import image_name
+from ray_caption.sources.uris import image_name, image_names
 from ray_caption.storage import files
+from ray_caption.storage.threads import THREADS, map_ahead
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_SIGNED_NUMBER = re.compile(r"[+-][0-9]+([.,][0-9]+)?")
+_BATCH_BYTES = 4 * 2**20
 _COCO_FILE = re.compile(r"(?:COCO_\w+_)?(\d{12})\.jpg")
 _NUMBER = re.compile(r"(?:coco/)?(0|[1-9][0-9]*)")
 
 
-def _json(value: Any) -> str:
-    return json.dumps(_finite(value), ensure_ascii=False, default=str)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN, which a list's own columns may hold."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def _write_jsonl(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> int:
+    def lines(batch: pa.RecordBatch) -> pa.Array:
+        keys = [f"{', ' if place else '{'}{as_json(name)}: " for place, name in enumerate(batch.column_names)]
+        pairs = zip(keys, map(json_cells, batch.columns), strict=True)
+        return side_by_side([*itertools.chain.from_iterable(pairs), "}\n"])
+
     rows = 0
-    for part in parts:
-        file.write("".join(_json(row) + "\n" for row in part.to_pylist()).encode())
-        rows += len(part)
+    for texts in map_ahead(lines, _batches(parts), THREADS):
+        file.write(bytes_of(texts).data)
+        rows += len(texts)
     return rows
 
 
-def _csv_cell(value: Any, escape: bool) -> Any:
-    if isinstance(value, list | dict):
-        return _json(value)
-    return f"'{value}" if escape and _is_formula(value) else value
+def _batches(parts: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
+    """Text takes several times the room of numbers, so a part with embeddings is written in pieces."""
+    for part in filter(len, parts):
+        yield from filter(len, part.to_batches(max(1, len(part) * _BATCH_BYTES // max(1, part.nbytes))))
 
 
-def _is_formula(value: Any) -> bool:
-    """Whether a spreadsheet would run it."""
-    return isinstance(value, str) and value.startswith(_FORMULA_STARTS) and not _SIGNED_NUMBER.fullmatch(value)
+def _csv_lines(columns: Sequence[pa.Array], unescaped: int) -> tuple[pa.Array, int]:
+    """Also returns how many cells were escaped."""
+    cells, formulas = zip(*(csv_cells(each, place >= unescaped) for place, each in enumerate(columns)), strict=True)
+    return side_by_side([*cells[:-1], side_by_side([cells[-1], "\r\n"])], ","), sum(formulas)
 
 
 def csv_lines(rows: Iterable[Iterable[Any]], unescaped: int = 0) -> bytes:
-    """Text that a spreadsheet would run gets a leading `'`, except in the first `unescaped` columns."""
-    text = io.StringIO()
-    csv.writer(text).writerows([_csv_cell(cell, place >= unescaped) for place, cell in enumerate(row)] for row in rows)
-    return text.getvalue().encode()
+    """For a few rows. Text that a spreadsheet would run gets a leading `'`, except in the first `unescaped` columns."""
+    cells = ([pa.array([as_json(cell) if isinstance(cell, list | dict) else cell]) for cell in row] for row in rows)
+    return b"".join(bytes_of(_csv_lines(row, unescaped)[0]).tobytes() for row in cells)
 
 
 def write_csv(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO, own_headings: Sequence[str] = ()) -> int:
@@ -67,11 +59,9 @@ def write_csv(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO, own_
     own = len(own_headings)
     file.write(csv_lines([[*own_headings, *schema.names[own:]]], own))
     rows = formulas = 0
-    for part in parts:
-        columns = [column.to_pylist() for column in part.columns]
-        file.write(csv_lines(zip(*columns, strict=True), own))
-        formulas += sum(sum(map(_is_formula, cells)) for cells in columns[own:])
-        rows += len(part)
+    for texts, escaped in map_ahead(lambda batch: _csv_lines(batch.columns, own), _batches(parts), THREADS):
+        file.write(bytes_of(texts).data)
+        rows, formulas = rows + len(texts), formulas + escaped
     if formulas:
         cells = counted(formulas, "cell")
         log.warning("put a ' before %s that a spreadsheet would run; JSON Lines and Parquet change none", cells)
@@ -95,8 +85,9 @@ def for_spreadsheets(parts: Iterable[pa.Table], schema: pa.Schema) -> tuple[Iter
 
 def rounded_scores(scores: pa.ChunkedArray) -> pa.Array:
     """As text, a float32 of 0.9 would be 0.8999999761581421."""
-    rounded = [row and [round(score, 3) for score in row] for row in scores.to_pylist()]
-    return pa.array(rounded, pa.list_(pa.float64()))
+    lists = scores.combine_chunks()
+    rounded = pc.divide(pc.round(pc.multiply(lists.flatten().cast(pa.float64()), 1000.0)), 1000.0)
+    return with_items(lists, rounded)
 
 
 def _write_parquet(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> int:
@@ -146,12 +137,7 @@ def with_file_names(parts: Iterable[pa.Table], schema: pa.Schema) -> tuple[Itera
         return parts, schema
     column = pa.field("file_name", pa.string())
 
-    def names(part: pa.Table) -> pa.Array:
-        return pa.array(
-            [image_name(uri).encode(errors="backslashreplace") for uri in part["uri"].to_pylist()], column.type
-        )
-
-    return (part.append_column(column, names(part)) for part in parts), schema.append(column)
+    return (part.append_column(column, image_names(part["uri"])) for part in parts), schema.append(column)
 
 
 def format_for(dest: str | None) -> str:

@@ -23,7 +23,7 @@ from ray_caption.sources.photo_columns import (
     names_photo,
     no_photo_column,
 )
-from ray_caption.sources.text_tables import Header, TextTable, open_table
+from ray_caption.sources.text_tables import Header, TextTable, open_table, text_columns
 from ray_caption.storage import files
 from ray_caption.storage.filesystem import FileInfo
 from ray_caption.storage.tables import open_parquet
@@ -127,21 +127,16 @@ def _read_csv(path: str, skipped: Skipped | None, image_column: str | None) -> I
             return
         named = _named_header(table, [image_column] if image_column else USUAL_COLUMNS)
         if not named and _INVENTORY_ROW.fullmatch(table.first_lines[first_row.lines.start]):
-            headings, rows = [image_column or "uri"], _inventory_rows(table, first_row, skipped or Skipped())
-        else:
-            found = named or _shop_header(table) or _header_by_content(table, image_column)
-            if found is None:
-                raise no_photo_column(path, first_row.names, image_column)
-            header, column = found
-            _check_names(path, header.names)
-            headings, rows = header.headings, (cells for _, cells in table.rows(header, column, warn=bool(skipped)))
-        while batch := list(itertools.islice(rows, _BATCH_ROWS)):
-            yield _text_columns(batch, headings)
-
-
-def _text_columns(rows: Sequence[Sequence[str]], headings: Sequence[str]) -> pa.Table:
-    """Every cell stays text: an id such as 007 must come out as it went in."""
-    return pa.table([pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)], names=headings)
+            rows = _inventory_rows(table, first_row, skipped or Skipped())
+            while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+                yield text_columns(batch, [image_column or "uri"])
+            return
+        found = named or _shop_header(table) or _header_by_content(table, image_column)
+        if found is None:
+            raise no_photo_column(path, first_row.names, image_column)
+        header, column = found
+        _check_names(path, header.names)
+        yield from table.batches(header, column, _BATCH_ROWS, warn=bool(skipped))
 
 
 def _named_header(table: TextTable, wanted: Sequence[str]) -> tuple[Header, int] | None:
@@ -174,7 +169,7 @@ def _header_by_content(table: TextTable, image_column: str | None) -> tuple[Head
         header = Header(range(start, start + 1), separator or "\t", rows[start])
         if _is_row(rows[start]):
             header = header.as_first_row([f"column_{place}" for place in range(1, len(rows[start]) + 1)])
-        return header, find_photo_column(table.path, _text_columns(with_photo, header.headings), image_column)
+        return header, find_photo_column(table.path, text_columns(with_photo, header.headings), image_column)
     return None
 
 

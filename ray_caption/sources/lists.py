@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -12,6 +13,7 @@ from ray_caption.progress import log
 from ray_caption.sources.folders import Skipped
 from ray_caption.sources.list_formats import TEXT_LIST_SUFFIXES, is_text_table, read_rows
 from ray_caption.sources.photo_columns import MAY_BE_SEVERAL, find_photo_column, photos_in
+from ray_caption.sources.plain_entries import plain_uris
 from ray_caption.sources.token_names import TokenNames
 from ray_caption.sources.uris import file_uri, is_url, member_uri, parse_uri
 from ray_caption.sources.urls import SIGNED_URL, url_uri, with_scheme
@@ -86,34 +88,49 @@ def _spelled_entries(
     try:
         for batch in read_rows(path, skipped, image_column):
             column = find_photo_column(path, batch, image_column) if column is None else column
-            entries, further = _split_cells(batch[column], spell)
+            cells, uris = batch[column], pa.nulls(len(batch), pa.string())
+            if not pa.types.is_nested(cells.type):
+                cells = cells.cast(pa.string()).combine_chunks()
+                uris = plain_uris(cells, spell)
+                cells = cells.filter(uris.is_null())
+            entries, further = _split_cells(cells, spell)
             if further and every_photo:
-                pairs = [(row, each) for row, first in enumerate(entries) for each in (first, *further.get(row, ()))]
-                batch, entries = batch.take([row for row, _ in pairs]), [entry for _, entry in pairs]
+                repeats, places = np.ones(len(batch), np.int64), pc.indices_nonzero(uris.is_null()).to_numpy()
+                repeats[places[list(further)]] += list(map(len, further.values()))
+                rows = np.repeat(np.arange(len(batch)), repeats)
+                batch, uris = batch.take(rows), uris.take(rows)
+                entries = [each for row, first in enumerate(entries) for each in (first, *further.get(row, ()))]
             elif further and may_warn:
                 may_warn = False
                 log.warning("some rows of %s name several photos, and each stands for its first", path)
-            entries = list(map(with_scheme, entries))
-            uris = list(map(spell, entries))
-            # Most entries of a large list are local paths, which the first test rules out cheaply.
-            signed = [
-                entry if uri and uri[0] != "/" and entry != uri and is_url(entry) else None
-                for entry, uri in zip(entries, uris, strict=True)
-            ]
-            yield Entries(batch, column, pa.array(uris, pa.string()), pa.array(signed, pa.string()))
+            yield Entries(batch, column, *_filled_in(uris, entries, spell))
     except InputError as error:
         raise InputError(str(error) if path in str(error) else f"{path}: {error}") from None
     except ValueError as error:  # Such as a byte of another encoding, or a null in a path
         raise InputError(f"{path} cannot be read as a list ({error}). Save it as UTF-8 text.") from None
 
 
-def _split_cells(cells: pa.ChunkedArray, spell: Callable[[str], str | None]) -> tuple[list[str], dict[int, list[str]]]:
+def _filled_in(uris: pa.Array, entries: list[str], spell: Callable[[str], str | None]) -> tuple[pa.Array, pa.Array]:
+    """There is an entry for each null among the `uris`. Returns all the `uri`s, and the signed URLs."""
+    no_urls = pa.nulls(len(uris), pa.string())
+    if not entries:
+        return uris, no_urls
+    entries = list(map(with_scheme, entries))
+    spelled = list(map(spell, entries))
+    signed = [entry if entry != uri and is_url(entry) else None for entry, uri in zip(entries, spelled, strict=True)]
+    return (
+        pc.replace_with_mask(uris, uris.is_null(), pa.array(spelled, pa.string())),
+        pc.replace_with_mask(no_urls, uris.is_null(), pa.array(signed, pa.string())),
+    )
+
+
+def _split_cells(cells: pa.Array, spell: Callable[[str], str | None]) -> tuple[list[str], dict[int, list[str]]]:
     """Each cell's first photo, and by row any further ones."""
     values = cells.to_pylist()
     if pa.types.is_nested(cells.type):
         entries, doubtful = [""] * len(values), list(range(len(values)))
     else:
-        matches = pc.match_substring_regex(cells.cast(pa.large_string()), MAY_BE_SEVERAL).combine_chunks()
+        matches = pc.match_substring_regex(cells, MAY_BE_SEVERAL)
         entries, doubtful = list(map(_trimmed, values)), pc.indices_nonzero(matches).to_pylist()
     further = {}
     for row in doubtful:
@@ -147,7 +164,7 @@ def _speller(base: str) -> Callable[[str], str | None]:
     def spell(entry: str) -> str | None:
         if not entry:
             return None
-        if entry[0] == "/":  # As most entries of a large list are
+        if entry[0] == "/":
             return file_uri(resolve_file(entry))
         address = parse_uri(entry)
         if address.kind == "url":

@@ -8,9 +8,13 @@ import csv
 import itertools
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from ray_caption.errors import InputError
 from ray_caption.progress import log
@@ -21,6 +25,7 @@ _HEADER_WITHIN_LINES = 20
 _SEPARATORS = ",;\t|"
 _RARE_IN_TEXT = "\t|"
 """Files with these separators are often written without any quoting, so a quote in them may be part of the text."""
+_PADDING = " \ufeff"
 _LONE_CR = re.compile(r"\r(?![\r\n]|$)")
 
 Row = tuple[int, list[str]]
@@ -86,8 +91,19 @@ class TextTable:
 
         With `last_takes_rest`, the last column may hold the separator without quotes.
         """
-        lines = _Lines(itertools.chain(self.first_lines[header.lines.stop :], self._later_lines))
-        return iter(_Rows(self.path, lines, header, image_column, last_takes_rest, warn))
+        return iter(_Rows(self.path, self._lines_under(header), header, image_column, last_takes_rest, warn))
+
+    def batches(self, header: Header, image_column: int, size: int, *, warn: bool = True) -> Iterator[pa.Table]:
+        """The same as `rows`, as columns of text, and many times as fast."""
+        return _Rows(self.path, self._lines_under(header), header, image_column, False, warn).batches(size)
+
+    def _lines_under(self, header: Header) -> "_Lines":
+        return _Lines(itertools.chain(self.first_lines[header.lines.stop :], self._later_lines))
+
+
+def text_columns(rows: Sequence[Sequence[str]], headings: Sequence[str]) -> pa.Table:
+    """Every cell stays text: an id such as 007 must come out as it went in."""
+    return pa.table([pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)], names=headings)
 
 
 @contextmanager
@@ -111,6 +127,12 @@ class _Lines:
         self.taken.append(line)
         return line
 
+    def take(self, count: int) -> list[str]:
+        """So many lines at once, or more if more were given back."""
+        self.taken += [*self._again, *itertools.islice(self._lines, max(0, count - len(self._again)))]
+        self._again.clear()
+        return self.taken
+
     def give_back(self, keep: int) -> None:
         self._again.extendleft(reversed(self.taken[keep:]))
         del self.taken[keep:]
@@ -126,11 +148,11 @@ class _Rows:
         self._separator, self._width = header.separator, len(header.headings)
         self._image_column, self._last_takes_rest, self._warn = image_column, last_takes_rest, warn
         self._line_number = header.lines.stop + 1
+        self._image_heading, self._plain_names = header.names[image_column].lower(), list(map(plain_name, header.names))
 
     def __iter__(self) -> Iterator[Row]:
         reader = csv.reader(self._lines, delimiter=self._separator, strict=True)
-        taken, width, image_column = self._lines.taken, self._width, self._image_column
-        image_heading = self._header.names[image_column].lower()
+        taken, width = self._lines.taken, self._width
         while True:
             try:
                 cells = next(reader)
@@ -143,15 +165,43 @@ class _Rows:
                     cells = self._fitted(self._ill_formed())
                 elif len(taken) > 1 or len(cells) != width:
                     cells = self._fitted(self._checked(cells))
-            image = cells[image_column].strip(" \ufeff").lower()
-            is_blank = not image and not any(map(str.strip, cells))
-            if not is_blank and not (image == image_heading and self._is_header(cells)):
-                yield self._line_number, cells
-            self._line_number += len(taken)
-            taken.clear()
+            line_number = self._line_number
+            self._pass_lines()
+            if not self._is_filler(cells):
+                yield line_number, cells
 
-    def _is_header(self, cells: list[str]) -> bool:
-        return list(map(plain_name, cells)) == list(map(plain_name, self._header.names))
+    def batches(self, size: int) -> Iterator[pa.Table]:
+        """Arrow parses each stretch of plain rows. A stretch with any other row is read a row at a time."""
+        rows = iter(self)
+        while lines := self._lines.take(size):
+            batch = _parse_plain(lines, self._header)
+            if batch is not None and not self._has_filler(batch):
+                self._pass_lines()
+                yield batch
+                continue
+            self._lines.give_back(keep=0)
+            if some := [cells for _, cells in itertools.islice(rows, size)]:
+                yield text_columns(some, self._header.headings)
+
+    def _pass_lines(self) -> None:
+        self._line_number += len(self._lines.taken)
+        self._lines.taken.clear()
+
+    def _is_filler(self, cells: Sequence[str]) -> bool:
+        """Whether the row is blank, or repeats the header."""
+        image = cells[self._image_column].strip(_PADDING).lower()
+        if not image and not any(map(str.strip, cells)):
+            return True
+        return image == self._image_heading and list(map(plain_name, cells)) == self._plain_names
+
+    def _has_filler(self, batch: pa.Table) -> bool:
+        images = pc.utf8_trim(batch[self._image_column], _PADDING)
+        names = images.filter(pc.less_equal(pc.utf8_length(images), len(self._image_heading))).unique().to_pylist()
+        suspects = pa.array([name for name in names if name.lower() in ("", self._image_heading)], pa.string())
+        if not len(suspects):
+            return False
+        columns = batch.filter(pc.is_in(images, suspects)).columns
+        return any(map(self._is_filler, zip(*(cells.to_pylist() for cells in columns), strict=True)))
 
     def _checked(self, cells: list[str]) -> list[str]:
         """A row that the CSV reader accepted, but whose quotes may mean something else."""
@@ -223,6 +273,29 @@ class _Rows:
 
     def _where(self) -> str:
         return f"{self._path}, line {self._line_number},"
+
+
+def _parse_plain(lines: list[str], header: Header) -> pa.Table | None:
+    """None unless each line is one whole row of well-formed CSV."""
+    text, separator = "".join(lines), header.separator
+    if text.startswith("\ufeff") or max(map(len, lines)) > csv.field_size_limit():  # Arrow would let both pass.
+        return None
+    data = text.encode()
+    if '"' in text:
+        cell = rf'(?:[^"{separator}\r\n]*|"(?:[^"\r\n]|"")*")'
+        if not pc.match_substring_regex(pa.scalar(data), rf"^{cell}(?:[{separator}\r\n]{cell})*$").as_py():
+            return None
+    names = [str(place) for place in range(len(header.headings))]
+    try:
+        batch = pyarrow.csv.read_csv(
+            pa.py_buffer(data),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:  # A row has too many cells, or too few.
+        return None
+    return batch.rename_columns(header.headings) if len(batch) == len(lines) else None
 
 
 def _has_space_before_quote(cell: str, lines: list[str]) -> bool:

@@ -71,3 +71,18 @@ def image_name(uri: str) -> str:
     if address.kind == "url":
         return unquote(files.name(uri.partition("?")[0].rstrip("/")))
     return files.name(address.member or address.path)
+
+
+def split_paths(paths: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """What lies before and after each last slash. A slash is first put before each path, so that all have one."""
+    halves = pc.split_pattern(pc.binary_join_element_wise("", paths, "/"), "/", max_splits=1, reverse=True)
+    return pc.list_element(halves, 0), pc.list_element(halves, 1)
+
+
+def image_names(uris: pa.ChunkedArray) -> pa.Array:
+    """`image_name` for a column. A byte that is not UTF-8 is escaped."""
+    uris = uris.combine_chunks()
+    _, names = split_paths(uris)
+    is_plain = pc.or_(pc.starts_with(uris, "/"), pc.match_substring_regex(uris, r"^(https?|s3|gs|az)://[^?%]*[^?%/]$"))
+    others = [image_name(uri).encode(errors="backslashreplace") for uri in uris.filter(pc.invert(is_plain)).to_pylist()]
+    return pc.replace_with_mask(names, pc.invert(is_plain), pa.array(others, pa.string())) if others else names

@@ -14,7 +14,6 @@ from ray_caption.artifacts.correcting import warn_of_changed_photos
 from ray_caption.config.settings import UrlSettings
 from ray_caption.errors import InputError
 from ray_caption.exports.earlier_exports import write_export
-from ray_caption.exports.joining import join_captions, joined_columns, listed_rows
 from ray_caption.exports.selection import Selection
 from ray_caption.exports.set_folder import SetFolder
 from ray_caption.exports.sidecar_places import SidecarLayout
@@ -97,17 +96,20 @@ def export(
         return write_export(target, write, table, teachers, overwrite)
 
     if join is not None:
+        from ray_caption.exports import joining  # Only a join pays for importing DuckDB.
+
         catalogue = files.resolve(join)
-        columns = joined_columns(catalogue, image_column, table.schema, as_text=format == "csv")
+        columns = joining.joined_columns(catalogue, image_column, table.schema, as_text=format == "csv")
         if format in TABLE_FORMATS:
             _check_join(catalogue, target, selection)
-            joined = join_captions(catalogue, image_column, columns, selection.marked_rows(table))
+            parts = selection.marked_rows(table, without=joining.unjoined_columns(table.schema))
+            joined = joining.join_captions(catalogue, image_column, columns, parts)
             write_own_csv = functools.partial(write_csv, own_headings=columns.own_headings)
             write = write_own_csv if format == "csv" else WRITERS[format]
             # `prepare` would read the table's own captions, if it has any.
             has_own_captions = "caption" in (heading.strip().lower() for heading in columns.own_headings)
             return write_file(functools.partial(write, joined, columns.schema), [] if has_own_captions else teachers)
-        rows = listed_rows(catalogue, image_column, rows)
+        rows = joining.listed_rows(catalogue, image_column, rows)
     if format in SIDECARS:
         layout = SidecarLayout(table, recipe.input_root, target)
         return write_sidecars(format, rows, layout, teachers, short_names, overwrite)

@@ -1,7 +1,11 @@
 """The `status` command. It takes no lock and starts no Ray, so it is safe beside a running job."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ray_caption.artifacts.batch_run import BatchRun, last_run
 from ray_caption.artifacts.caption_output import (
@@ -12,7 +16,7 @@ from ray_caption.artifacts.caption_output import (
     open_output,
 )
 from ray_caption.artifacts.model_folder import DESCRIPTION_FILE, ModelDescription
-from ray_caption.artifacts.recipe import ModelChoice, Recipe
+from ray_caption.artifacts.recipe import Recipe
 from ray_caption.artifacts.search import Search
 from ray_caption.artifacts.training_run import MODEL_FOLDER, RUN_FILE, SEARCH_FILE, TrainingRun
 from ray_caption.artifacts.workdir import FeatureSet, TopicSet, WorkDir
@@ -21,7 +25,9 @@ from ray_caption.datasets.corpus import SPLITS
 from ray_caption.errors import InputError
 from ray_caption.storage import files, lock
 from ray_caption.storage.tables import ErrorKind, PartTable, read_parquet
+from ray_caption.storage.threads import THREADS, map_ahead
 
+_COUNTED = ("error_kind", "run_id")
 _KILLED = "It was killed, or its machine was lost."
 
 
@@ -50,31 +56,50 @@ def status(path: files.PathLike) -> dict[str, Any]:
 def _caption_status(table: PartTable, recipe: Recipe | None) -> dict[str, Any]:
     """There is no recipe yet while a first run lists its input."""
     min_confidence = recipe.min_confidence if recipe else DEFAULT_MIN_CONFIDENCE
-    confidences = (part.column(0) for part in table.read([confidence_column(table.schema)]))
+    fallback, stale_before = (recipe.fallback, recipe.stale_before) if recipe else (None, "")
+    confidence, doubtful, by_fallback = confidence_column(table.schema), 0, 0
+
+    def parts() -> Iterator[pa.Table]:
+        nonlocal doubtful, by_fallback
+        for part in _read(table, [*_COUNTED, confidence, *(["model_id"] if fallback else [])]):
+            doubtful += count_doubtful(part[confidence], min_confidence)
+            by_fallback += _count(pc.equal(part["model_id"], fallback.model_id)) if fallback else 0
+            yield part
+
+    counts = _table_status(table.folder, parts(), stale_before)
     return {
         "kind": "captions",
         "model_id": recipe.model_id if recipe else None,
         "model": recipe.describe_names() if recipe else None,
         "upper_bound": bool(recipe and recipe.upper_bound),
-        **_table_status(table, recipe.stale_before if recipe else ""),
-        "doubtful": sum(count_doubtful(part, min_confidence) for part in confidences),
+        **counts,
+        "doubtful": doubtful,
         "min_confidence": min_confidence,
-        "fallback": _fallback_status(table, recipe.fallback) if recipe and recipe.fallback else None,
+        "fallback": fallback
+        and {"model_id": fallback.model_id, "model": fallback.describe_names(), "rows": by_fallback},
     }
 
 
-def _fallback_status(table: PartTable, fallback: ModelChoice) -> dict[str, Any]:
-    rows = sum(part["model_id"].to_pylist().count(fallback.model_id) for part in table.read(["model_id"]))
-    return {"model_id": fallback.model_id, "model": fallback.describe_names(), "rows": rows}
+def _read(table: PartTable, columns: Sequence[str]) -> Iterator[pa.Table]:
+    yield from map_ahead(lambda part: table.read_part(part, columns), table.parts(), THREADS)
 
 
-def _table_status(table: PartTable, stale_before: str = "") -> dict[str, Any]:
-    running, run = lock.is_held(table.folder), last_run(table.folder)
+def _count(flags: pa.ChunkedArray) -> int:
+    return pc.sum(flags, min_count=0).as_py()
+
+
+def _tally(values: pa.ChunkedArray) -> Counter[str | None]:
+    return Counter({each["values"]: each["counts"] for each in values.value_counts().to_pylist()})
+
+
+def _table_status(folder: str, parts: Iterable[pa.Table], stale_before: str = "") -> dict[str, Any]:
+    """The `parts` have the columns in _COUNTED."""
+    running, run = lock.is_held(folder), last_run(folder)
     kinds: Counter[str | None] = Counter()
     stale = 0
-    for part in table.read(["error_kind", "run_id"]):
-        kinds.update(part["error_kind"].to_pylist())
-        stale += sum(run_id < stale_before for run_id in part["run_id"].to_pylist())
+    for part in parts:
+        kinds += _tally(part["error_kind"])
+        stale += _count(pc.less(part["run_id"], stale_before))
     state = "running" if running else run.state if run and run.state != "running" else "stopped"
     return {
         "state": state,
@@ -106,12 +131,14 @@ def _kept_cider(run_folder: str, run: TrainingRun) -> float | None:
 
 
 def _workdir_status(folder: WorkDir) -> dict[str, Any]:
-    splits = Counter(read_parquet(folder.corpus_path, ["split"])["split"].to_pylist())
+    splits = _tally(read_parquet(folder.corpus_path, ["split"])["split"])
     found: dict[str, Any] = {"features": {}, "topics": {}, "runs": {}, "searches": {}}
     for name in files.list_names(files.join(folder.path, "features")):
         features = FeatureSet.find(folder.description_path("features", name))
         if features:
-            found["features"][name] = {"backbone": features.backbone.describe(), **_table_status(folder.features(name))}
+            table = folder.features(name)
+            counts = _table_status(table.folder, _read(table, _COUNTED))
+            found["features"][name] = {"backbone": features.backbone.describe(), **counts}
     for name in files.list_names(files.join(folder.path, "topics")):
         topics = TopicSet.find(folder.description_path("topics", name))
         if topics:
