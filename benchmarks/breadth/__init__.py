@@ -1,0 +1,1 @@
+"""Each feature, on a small and a large input, beside the peers that do the same work."""
