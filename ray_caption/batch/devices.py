@@ -26,8 +26,8 @@ class ActorNeeds:
     """Set for actors that only wait for a server. Each then takes one core at most."""
     images_at_once: int = 0
     """Set for such actors too: the images that the whole pool keeps waiting. Their predictor must be thread-safe."""
-    small_job: int = 0
-    """Up to so many images, the model may run in the driver."""
+    runs_in_driver: bool = False
+    """Whether it may run without Ray. No photo must be able to crash it, and each copy must keep to its own state."""
 
 
 def is_transformer(architecture: str) -> bool:
@@ -36,7 +36,7 @@ def is_transformer(architecture: str) -> bool:
 
 def network_needs(architectures: Iterable[str]) -> ActorNeeds:
     """Those of a model of ours on these backbones. A transformer is slow, so only small blocks keep progress moving."""
-    return ActorNeeds(cpu_batch=16 if any(map(is_transformer, architectures)) else None, small_job=200)
+    return ActorNeeds(cpu_batch=16 if any(map(is_transformer, architectures)) else None, runs_in_driver=True)
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,6 @@ def choose_precision(asked: str, device: str, calibrated: bool) -> str:
 
 
 def check_precision(asked: str, find_device: Callable[[], str]) -> None:
-    """Refuse a precision that the cluster cannot run. Finding its device starts Ray, so that is done only if needed."""
+    """Refuse a precision that the cluster cannot run. Finding its device is slow, so that is done only if needed."""
     if asked in ("int8", "float16"):
         choose_precision(asked, find_device(), calibrated=True)

@@ -14,6 +14,7 @@ from ray_caption.batch.plan import DONE, Plan
 from ray_caption.batch.predictor import MODEL_SECONDS, ImageWork
 from ray_caption.distributed.cluster.sizing import Pool
 from ray_caption.distributed.executors import Executor
+from ray_caption.distributed.pace import Pace
 from ray_caption.images.loading import DECODE_SECONDS, READ_SECONDS
 from ray_caption.progress import meter
 
@@ -40,13 +41,7 @@ class TrialRun:
         tried = self.pool_for(len(self.rows))
         model, decode = (float(np.median(self.rows[name].to_numpy())) for name in (MODEL_SECONDS, DECODE_SECONDS))
         read = float(self.rows[READ_SECONDS].to_numpy().mean())  # Reading ahead puts all the waits into a few blocks.
-        loading = (read + decode) / pool.feeders
-        if self.waits_for_server:  # The cap on requests is the whole job's, so more workers add nothing.
-            return max(loading, model / tried.workers)
-        if pool.gpus_each:
-            return max(loading, model / pool.workers)
-        # On CPUs the loaders and the model share the cores.
-        return max(loading, (model * tried.threads + decode) / (pool.workers * pool.threads))
+        return Pace(read, decode, model).seconds_per_image(tried, pool, self.waits_for_server)
 
 
 def run_trial(work: ImageWork, plan: Plan, executor: Executor) -> TrialRun:

@@ -3,6 +3,7 @@
 Ray and torch take seconds to import, so each method imports what it needs. A rerun with nothing to do imports neither.
 """
 
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -57,6 +58,8 @@ class RayExecutor(Executor):
     """On the cluster in RAY_ADDRESS, else on a private Ray. It connects when there first is enough work."""
 
     def device(self) -> str:
+        if not in_process.has_ray():
+            return "cuda" if in_process.this_machine().gpus else "cpu"
         from ray_caption.distributed.cluster.resources import reach
 
         return "cuda" if any(node.gpus for node in reach()) else "cpu"
@@ -69,13 +72,17 @@ class RayExecutor(Executor):
 
     def process_images(self, work: ImageWork, plan: Plan) -> Generator[pa.Table, None, None]:
         # A dry run has no folder. Its sample is small, but it must time the workers of the whole job.
-        if work.folder and in_process.is_small(work, plan.count_pending()):
-            return in_process.process_small_job(work, plan)
+        if in_process.begins_here(work, plan.count_pending() if work.folder else math.inf):
+            needs_ray = yield from in_process.process_until_ray_pays(work, plan)
+            if not needs_ray:
+                return
         from ray_caption.distributed.data.batch_job import process_images
 
-        return process_images(work, plan)
+        yield from process_images(work, plan)
 
     def pool_for(self, work: ImageWork, images: int) -> Pool:
+        if in_process.begins_here(work):
+            return in_process.pool_for(work, images)
         from ray_caption.distributed.data.batch_job import pool_for
 
         return pool_for(work, images)
@@ -114,7 +121,7 @@ class LocalExecutor(Executor):
         """This process sees its own paths."""
 
     def process_images(self, work: ImageWork, plan: Plan) -> Generator[pa.Table, None, None]:
-        return in_process.process_images(work, plan, self._threads)
+        return in_process.process_images(work, plan, self.pool_for(work, plan.count_pending()))
 
     def pool_for(self, work: ImageWork, images: int) -> Pool:
         return Pool(workers=1, gpus_each=0, cpus_each=self._threads, threads=self._threads, feeders=1, feeder_cpus=0)

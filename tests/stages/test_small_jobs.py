@@ -1,4 +1,4 @@
-"""A small job runs in the driver, and gives the rows that Ray gives."""
+"""A job on a small machine runs in the driver, and gives the rows that Ray gives."""
 
 import os
 import pickle
@@ -11,10 +11,6 @@ import torch
 
 import ray_caption
 from ray_caption.artifacts import backbone_files
-from ray_caption.batch.devices import ActorNeeds, network_needs
-from ray_caption.batch.predictor import ImageWork
-from ray_caption.config.settings import BatchSettings
-from ray_caption.distributed.in_process import is_small
 from tests.support.local import rows_by_name
 from tests.support.scenes import write_photos
 
@@ -22,17 +18,18 @@ PROGRAM = """
 import sys, torch, ray_caption
 torch.set_num_threads(9)
 ray_caption.caption(*sys.argv[1:3], model=sys.argv[3], precision="float32")
+ray_caption.estimate(sys.argv[1], model=sys.argv[3])
 print("ray" in sys.modules, torch.get_num_threads())
 """
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this processor has a GPU beside it")
 def test_it_imports_no_ray_and_gives_the_same_rows(ray_cluster, trained_model, tmp_path):
-    write_photos(tmp_path / "photos", range(20))
+    write_photos(tmp_path / "photos", range(250))
     (tmp_path / "photos/broken.jpg").write_bytes(b"no image")
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM, tmp_path / "photos", tmp_path / "small", trained_model],
-        env=os.environ | {"RAY_ADDRESS": "", "RAY_CAPTION_CPUS": "1"},
+        env=os.environ | {"RAY_ADDRESS": "", "RAY_CAPTION_CPUS": "2"},
         capture_output=True,
         text=True,
         timeout=200,
@@ -40,23 +37,10 @@ def test_it_imports_no_ray_and_gives_the_same_rows(ray_cluster, trained_model, t
     assert done.stdout.split() == ["False", "9"], done.stderr
     ray_caption.caption(tmp_path / "photos", tmp_path / "on-ray", model=trained_model, precision="float32")
     small, on_ray = rows_by_name(tmp_path / "small"), rows_by_name(tmp_path / "on-ray")
-    assert len(small) == len(on_ray) == 21 and small["broken"]["error"]
+    assert len(small) == len(on_ray) == 251 and small["broken"]["error"]
     for name, row in small.items():
         near = {key: pytest.approx(row[key], abs=1e-4) for key in ("score", "confidence")}
         assert on_ray[name] | {"run_id": ""} == row | near | {"run_id": ""}
-
-
-def test_what_counts_as_small(monkeypatch):
-    def small(images, needs, **settings):
-        model = type("Model", (), {"needs": needs})
-        return is_small(ImageWork("Captioning", "out", model, BatchSettings(**settings)), images)
-
-    ours = network_needs(["resnet50"])
-    assert not small(1, ours)  # The tests name a private Ray.
-    monkeypatch.delenv("RAY_ADDRESS")
-    monkeypatch.delitem(sys.modules, "ray", raising=False)
-    assert small(200, ours)
-    assert not small(201, ours) and not small(1, ours, workers=1) and not small(1, ActorNeeds())
 
 
 def test_weights_in_the_hubs_cache_are_read_and_checked_only_when_needed(tiny_backbone, tmp_path, monkeypatch):
