@@ -175,20 +175,21 @@ def _find(engine: Engine, listed: Stash, captions: Stash) -> Iterator[pa.Table]:
     """For each table of `listed`, its captions. From the first path that the disk spells otherwise, it joins again."""
     respell = Respeller()
 
-    def respelled(rows: pa.Table, found: pa.Table) -> pa.Array:
-        uris = rows[0].combine_chunks()
+    def joined(uris: Iterable[pa.Array]) -> Iterator[tuple[pa.Array, pa.Table]]:
+        """DuckDB is shown none of the user's own columns, as it lacks some of Arrow's types."""
+        keys = engine.stash((pa.table({"uri": each}) for each in uris), pa.schema([_URI]))
+        return zip((each[0].combine_chunks() for each in keys), engine.first_matches(keys, captions), strict=True)
+
+    def respelled(uris: pa.Array, found: pa.Table) -> pa.Array:
         unmatched = pc.and_not(pc.starts_with(uris, "/"), found["found"].combine_chunks()).fill_null(False)
         if not unmatched.true_count:
             return uris
         return pc.replace_with_mask(uris, unmatched, _as_spelled(uris.filter(unmatched).to_pylist(), respell))
 
-    pairs = zip(listed, engine.first_matches(listed, captions), strict=True)
-    for rows, found in pairs:
-        uris = respelled(rows, found)
-        if not uris.equals(rows[0].combine_chunks()):
-            rest = itertools.chain([uris], itertools.starmap(respelled, pairs))
-            keys = engine.stash((pa.table({"uri": each}) for each in rest), pa.schema([_URI]))
-            yield from engine.first_matches(keys, captions)
+    pairs = joined(rows[0] for rows in listed)
+    for uris, found in pairs:
+        if not (spelled := respelled(uris, found)).equals(uris):
+            yield from (again for _, again in joined(itertools.chain([spelled], itertools.starmap(respelled, pairs))))
             return
         yield found
 
