@@ -2,7 +2,9 @@
 
 import subprocess
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from pycocoevalcap.meteor import meteor
@@ -12,6 +14,7 @@ from ray_caption.errors import RayCaptionError
 from ray_caption.text.tokens import with_spaces
 
 JAVA = ("java", "-Dfile.encoding=UTF-8")
+_ByImage = Mapping[int, list[str]]
 
 
 def java_works() -> bool:
@@ -45,14 +48,24 @@ class _Meteor(meteor.Meteor):  # type: ignore[misc]
         pass
 
 
-def meteor_score(references: Mapping[int, list[str]], candidates: Mapping[int, list[str]]) -> float:
+@contextmanager
+def meteor_scorer() -> Iterator[Callable[[_ByImage, _ByImage], Future[float]]]:
+    """A function of references and candidates. Java takes seconds to load its paraphrases, so it starts at once."""
     jar = Path(meteor.__file__).with_name(meteor.METEOR_JAR)
     command = [*JAVA, "-Xmx2G", "-jar", str(jar), "-", "-", "-stdio", "-l", "en", "-norm"]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, cwd=jar.parent, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process:
+
+    def score(references: _ByImage, candidates: _ByImage) -> float:
         try:
             return _Meteor(process).compute_score(references, candidates)[0]
         except (OSError, ValueError):
             raise RayCaptionError("METEOR's Java process failed. It needs 2 GB of free memory.") from None
+
+    pipe = subprocess.PIPE
+    with (
+        subprocess.Popen(command, cwd=jar.parent, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        try:
+            yield lambda references, candidates: pool.submit(score, references, candidates)
         finally:
             process.kill()

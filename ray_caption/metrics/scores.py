@@ -1,6 +1,7 @@
 """Corpus scores for captions. CIDEr weighs words by the whole set, so scores of parts must never be averaged."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -44,14 +45,14 @@ class Scorer:
 
     def all_scores(self, captions: Sequence[str], corenlp: Path | None) -> tuple[dict[str, float], NDArray[np.float64]]:
         """The scores under pycocoevalcap's names, and each image's CIDEr. With `corenlp`, SPICE is among them."""
-        truth, guesses = _tokenized(captions, self._references, self._tokenize)
-        bleu, _ = Bleu(4).compute_score(truth, guesses, verbose=0)
-        scores = {f"Bleu_{n}": value for n, value in enumerate(bleu, 1)}
-        if self._has_java:
-            scores["METEOR"] = java.meteor_score(truth, guesses)
-        scores["ROUGE_L"] = float(Rouge().compute_score(truth, guesses)[0])
-        by_image = _cider(truth, guesses)
-        scores["CIDEr"] = float(by_image.mean())
+        with java.meteor_scorer() if self._has_java else nullcontext() as start_meteor:
+            truth, guesses = _tokenized(captions, self._references, self._tokenize)
+            meteor = start_meteor(truth, guesses) if start_meteor else None
+            bleu, _ = Bleu(4).compute_score(truth, guesses, verbose=0)
+            rouge, by_image = float(Rouge().compute_score(truth, guesses)[0]), _cider(truth, guesses)
+            scores = {f"Bleu_{n}": value for n, value in enumerate(bleu, 1)}
+            scores |= {"METEOR": meteor.result()} if meteor else {}
+        scores |= {"ROUGE_L": rouge, "CIDEr": float(by_image.mean())}
         return scores | (spice_scores(truth, guesses, corenlp) if corenlp else {}), by_image
 
 
