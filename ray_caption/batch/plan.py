@@ -15,13 +15,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ray_caption.batch.scratch import BUCKETS, Scratch, rebatch
+from ray_caption.batch.scratch import BUCKETS, Scratch, bucket_groups, rebatch
 from ray_caption.batch.spool import Spool
 from ray_caption.batch.staleness import Comparison, Mask, RowInputs, Unchecked, check_repeats, read_written
 from ray_caption.batch.tasks import cut_into_tasks
 from ray_caption.progress import meter
 from ray_caption.sources.listing import Listing
 from ray_caption.storage.tables import PartTable
+from ray_caption.storage.threads import THREADS, map_ahead
 
 DONE, NEW = -2, -1
 """An image's status in a table, unless it is the number of the part whose row it is to replace."""
@@ -145,14 +146,16 @@ class Plan:
             self._scratch.writer("vanished", _PLACES) as vanished,
             self._scratch.writer("unverified", inputs.amendments) as unverified,
         ):
-            for bucket in range(BUCKETS):
-                listed, written = self.spool.bucket(bucket), self._scratch.bucket(f"written{number}", bucket)
+            for buckets in bucket_groups(self.spool.rows + sum(backlog.part_rows)):
+                listed, written = self.spool.buckets(buckets), self._scratch.bucket(f"written{number}", *buckets)
                 unique = _first_of_each(listed, inputs)
                 self.repeated += len(listed) - len(unique)
                 amendments, unlisted = _settle(unique, written, backlog, first_new, comparison)
                 unverified.write_table(amendments)
                 has_amendments |= bool(len(amendments))
-                sample = unlisted.filter(pc.invert(unlisted["_failed"])).slice(0, _SAMPLE_PER_BUCKET).to_pylist()
+                sample = unlisted.filter(pc.invert(unlisted["_failed"]))[
+                    : _SAMPLE_PER_BUCKET * len(buckets)
+                ].to_pylist()
                 backlog.unlisted_sample += [(row["uri"], row["source_version"]) for row in sample]
                 if self.spool.is_whole:
                     gone = self._gone(unlisted.select(_PLACES.names), backlog)
@@ -199,9 +202,9 @@ class Plan:
                 yield pa.table([uris, np.full(len(uris), number, np.int32)], schema=_PLACES)
 
         self._scratch.spill("picked", _PLACES, picked())
-        for bucket in range(BUCKETS):
-            listed = _first_of_each(self.spool.bucket(bucket).select(["uri", "_row"]), target.inputs)
-            rows = self._scratch.bucket("picked", bucket)
+        for buckets in bucket_groups(self.spool.rows):
+            listed = _first_of_each(self.spool.buckets(buckets).select(["uri", "_row"]), target.inputs)
+            rows = self._scratch.bucket("picked", *buckets)
             both = listed.join(rows, "uri", join_type="inner", use_threads=False)
             backlog.row_status[both["_row"].to_numpy()] = both["_part"].to_numpy()
         self.backlogs = [backlog]
@@ -239,8 +242,11 @@ class Plan:
 
 def _written_rows(backlog: Backlog) -> Iterator[pa.Table]:
     target = backlog.target
-    for number, part in enumerate(backlog.parts):
-        rows = read_written(part, number, target.inputs, target.stale_before, target.retry_failed)
+
+    def read(number: int) -> pa.Table:
+        return read_written(backlog.parts[number], number, target.inputs, target.stale_before, target.retry_failed)
+
+    for rows in map_ahead(read, range(len(backlog.parts)), THREADS):
         backlog.part_rows.append(len(rows))
         yield rows
 

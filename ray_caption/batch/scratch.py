@@ -1,15 +1,16 @@
 """Tables on the driver's disk, whole or in hash buckets, so that a plan never has to hold all its images at once."""
 
 import os
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 
 import numpy as np
 import pyarrow as pa
 
+from ray_caption.storage.text_columns import text_hashes
+
 BUCKETS = 64
-_SPILL_ROWS = 32_768
+_SPILL_ROWS = 65_536
 
 
 def _uris(items: pa.Table) -> pa.Array:
@@ -37,16 +38,23 @@ class Scratch:
         with ExitStack() as stack:
             writers = [stack.enter_context(self.writer(f"{name}-{bucket}", schema)) for bucket in range(BUCKETS)]
             for table in rebatch(tables, _SPILL_ROWS):
-                hashes = np.fromiter(map(zlib.crc32, key(table).cast(pa.binary()).to_pylist()), np.uint32)
-                buckets = (hashes % BUCKETS).astype(np.uint8)
+                buckets = (text_hashes(key(table)) % BUCKETS).astype(np.uint8)
                 ordered = table.take(np.argsort(buckets, kind="stable"))
                 start = 0
                 for writer, size in zip(writers, np.bincount(buckets, minlength=BUCKETS), strict=True):
-                    writer.write_table(ordered.slice(start, size))
+                    if size:
+                        writer.write_table(ordered.slice(start, size))
                     start += size
 
-    def bucket(self, name: str, number: int) -> pa.Table:
-        return self.reader(f"{name}-{number}").read_all().combine_chunks()
+    def bucket(self, name: str, *numbers: int) -> pa.Table:
+        """The rows of one bucket, or of several."""
+        return pa.concat_tables(self.reader(f"{name}-{number}").read_all() for number in numbers).combine_chunks()
+
+
+def bucket_groups(rows: int) -> list[range]:
+    """The buckets to read together, if so many rows were spilled. Each step has a cost, however few its rows."""
+    size = max(1, BUCKETS * _SPILL_ROWS // max(1, rows))
+    return [range(start, min(start + size, BUCKETS)) for start in range(0, BUCKETS, size)]
 
 
 def rebatch(tables: Iterable[pa.Table], rows_each: int) -> Iterator[pa.Table]:

@@ -68,9 +68,10 @@ class Spool:
         for stretch in range(self._stretches):
             yield from self._scratch.reader(f"items{stretch}")
 
-    def bucket(self, number: int) -> pa.Table:
-        """One hash bucket's images, in the listing's order, with the columns that a plan compares."""
-        return pa.concat_tables(self._scratch.bucket(f"listed{stretch}", number) for stretch in range(self._stretches))
+    def buckets(self, numbers: range) -> pa.Table:
+        """Their images, with the columns that a plan compares. Those of one `uri` are in the listing's order."""
+        names = (f"listed{stretch}" for stretch in range(self._stretches))
+        return pa.concat_tables(self._scratch.bucket(name, *numbers) for name in names)
 
     def _add(self, rows: int, is_whole: bool) -> None:
         self.rows, self.is_whole = rows, is_whole

@@ -5,8 +5,13 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
 from ray_caption.sources.spelling import loose_name, loose_names
-from ray_caption.sources.uris import MEMBER_SCHEMES, file_uri, image_name, is_url, parse_uri
+from ray_caption.sources.uris import MEMBER_SCHEMES, file_uri, image_name, image_names, is_url, parse_uri
 from ray_caption.sources.urls import url_uri
 from ray_caption.storage import files
 
@@ -24,10 +29,19 @@ class RowFinder:
         self._keys = {name: self._keys_of(name) for name in names}
         self._wanted = {key for keys in self._keys.values() for key in keys}
         self._file_names = {loose_name(image_name(text)) for _, text in self._wanted}
+        self._rough_names = _roughly(pa.array(filter(str.isascii, self._file_names), pa.string()))
         self._found: dict[_Key, list[str]] = defaultdict(list)
 
-    def offer(self, uri: str) -> bool:
-        """Show it one row. Returns whether some name may mean that row."""
+    def offer(self, uris: pa.ChunkedArray) -> NDArray[np.bool_]:
+        """Show it some rows. Returns whether some name may mean each."""
+        names = image_names(uris)
+        # This rules out most rows cheaply. Arrow folds case as Python does only in ASCII.
+        may_fit = pc.or_(pc.is_in(_roughly(names), self._rough_names), pc.match_substring_regex(names, r"[^ -~]|[/\\]"))
+        is_named = np.array(may_fit, np.bool_)
+        is_named[is_named] = list(map(self._offer, uris.filter(may_fit).to_pylist()))
+        return is_named
+
+    def _offer(self, uri: str) -> bool:
         spellings = loose_names(image_name(uri))
         if self._file_names.isdisjoint(spellings):
             return False
@@ -55,6 +69,11 @@ class RowFinder:
         from_home = [] if "\0" in whole else [("uri", file_uri(self._resolve(whole)))]
         end = path.removeprefix("./")
         return [("uri", name), *from_home, ("end", end), ("loose", _loose(whole)), ("loose", _loose(end))]
+
+
+def _roughly(names: pa.Array) -> pa.Array:
+    """What all the `loose_names` of a name in ASCII have in common."""
+    return pc.ascii_ltrim(pc.list_element(pc.split_pattern(pc.ascii_lower(names), ".", max_splits=1), 0), "0")
 
 
 def _loose(path: str) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+
+from ray_caption.storage.text_columns import bytes_of, offsets_of
 
 _TEXT = pa.large_string()
 _FORMULA_STARTS = "=+-@\t\r"
@@ -78,7 +79,7 @@ def csv_cells(values: pa.Array, escape: bool) -> tuple[pa.Array, int]:
 
 
 def _without_formulas(texts: pa.Array) -> tuple[pa.Array, int]:
-    offsets = _offsets(texts)
+    offsets = offsets_of(texts)
     first_bytes = bytes_of(texts)[offsets[:-1][np.diff(offsets) > 0] - offsets[0]]
     if not np.isin(first_bytes, list(_FORMULA_STARTS.encode())).any():
         return texts, 0
@@ -120,16 +121,6 @@ def side_by_side(pieces: Sequence[pa.Array | str], separator: str = "") -> pa.Ar
     """Null where any piece is."""
     arguments = (pa.scalar(piece, _TEXT) if isinstance(piece, str) else piece for piece in (*pieces, separator))
     return pc.binary_join_element_wise(*arguments)
-
-
-def bytes_of(texts: pa.Array) -> NDArray[np.uint8]:
-    """The cells of a `large_string` array end to end, without a copy."""
-    offsets = _offsets(texts)
-    return np.frombuffer(texts.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
-
-
-def _offsets(texts: pa.Array) -> NDArray[np.int64]:
-    return np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1, 8 * texts.offset)
 
 
 def _holds_any(texts: pa.Array, characters: str) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -89,8 +90,18 @@ def scored_keywords(part: pa.Table) -> list[list[tuple[str, float | None]]]:
     return [list(zip_longest(words or [], scores or [])) for words, scores in zip(*columns, strict=True)]
 
 
-def sure_keywords(part: pa.Table) -> list[list[str]]:
-    return [[word for word, score in row if score is None or score >= SURE_KEYWORD] for row in scored_keywords(part)]
+def sure_keywords(part: pa.Table) -> pa.Array:
+    """For each row, a list of those that are likely to be right, or have no score."""
+    if not (names := keyword_columns(part.schema)):
+        return pa.array([[]] * len(part), pa.list_(pa.string()))
+    words, scores = (part[name].combine_chunks() for name in names)
+    counts, scored = (pc.list_value_length(lists).fill_null(0).to_numpy() for lists in (words, scores))
+    rows = np.repeat(np.arange(len(part)), counts)
+    places = np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+    own_scores = scores.flatten().take(pa.array((scored.cumsum() - scored)[rows] + places, mask=places >= scored[rows]))
+    is_sure = pc.greater_equal(own_scores, SURE_KEYWORD).fill_null(True).to_numpy(zero_copy_only=False)
+    offsets = np.searchsorted(rows[is_sure], np.arange(len(part) + 1))
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), words.flatten().filter(is_sure))
 
 
 def is_large_loss(lost: int, total: int) -> bool:

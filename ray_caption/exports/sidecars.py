@@ -229,7 +229,7 @@ def _has_changed(photo: FileInfo, row: _Row) -> bool:
 
 def _rows(part: pa.Table) -> Iterable[_Row]:
     names = ["uri", "source_version", STAMP, CHECKSUM, "caption", "error_kind", DOUBTFUL]
-    for row, keywords in zip(part.select(names).to_pylist(), sure_keywords(part), strict=True):
+    for row, keywords in zip(part.select(names).to_pylist(), sure_keywords(part).to_pylist(), strict=True):
         uri, version, stamp, checksum, caption, error, is_doubtful = row.values()
         if caption is not None or error in _UNFIT_PHOTO:
             yield _Row(uri, version, stamp, checksum, caption, is_doubtful or caption is None, keywords)

@@ -11,11 +11,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ray_caption.artifacts.caption_output import EMBEDDING, model_column_names
-from ray_caption.exports.cells import as_json, bytes_of, csv_cells, json_cells, side_by_side, with_items
+from ray_caption.exports.cells import as_json, csv_cells, json_cells, side_by_side, with_items
 from ray_caption.exports.selection import KEYWORD_SCORES
 from ray_caption.progress import counted, log
 from ray_caption.sources.uris import image_name, image_names
 from ray_caption.storage import files
+from ray_caption.storage.text_columns import bytes_of
 from ray_caption.storage.threads import THREADS, map_ahead
 
 _BATCH_BYTES = 4 * 2**20
@@ -91,12 +92,12 @@ def rounded_scores(scores: pa.ChunkedArray) -> pa.Array:
 
 
 def _write_parquet(parts: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> int:
-    rows = 0
+    def write(part: pa.Table) -> int:
+        writer.write_table(part.cast(schema))
+        return len(part)
+
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-        for part in filter(len, parts):
-            writer.write_table(part.cast(schema))
-            rows += len(part)
-    return rows
+        return sum(map_ahead(write, filter(len, parts), 1))  # One thread writes, in order, while the next part is read.
 
 
 def coco_id(row: dict[str, Any]) -> int | str:

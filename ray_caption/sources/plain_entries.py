@@ -16,19 +16,25 @@ _PATH = r"^(?:(?:s3|gs|az)://|/)?[\w.][^\x00-\x1f,;|:]*\w$"
 
 def plain_uris(cells: pa.Array, spell: Callable[[str], str | None]) -> pa.Array:
     """What `spell` gives for each of the ordinary cells. The others are null."""
-    is_url = pc.and_not(pc.match_substring_regex(cells, _URL), pc.match_substring_regex(cells, "/eyJ"))
+    is_url = pc.match_substring_regex(cells, _URL)
+    if is_url.true_count:
+        is_url = pc.and_not(is_url, pc.match_substring_regex(cells, "/eyJ"))
     if is_url.true_count == len(cells):
         return cells
     is_path = pc.match_substring_regex(cells, _PATH).fill_null(False)
-    uris = pc.if_else(is_url, cells, None)
-    return pc.replace_with_mask(uris, is_path, _spelled_paths(cells.filter(is_path), spell))
+    if is_path.true_count == len(cells):
+        return _spelled_paths(cells, spell)
+    return pc.replace_with_mask(pc.if_else(is_url, cells, None), is_path, _spelled_paths(cells.filter(is_path), spell))
 
 
 def _spelled_paths(paths: pa.Array, spell: Callable[[str], str | None]) -> pa.Array:
     """Spelling changes only a path's folder, so each folder is spelled once."""
     folders, names = split_paths(paths)
     folders = folders.dictionary_encode()
-    spelled = [spell(f"{folder}/x"[1:]) or "" for folder in folders.dictionary.to_pylist()]
+    samples = [f"{folder}/x"[1:] for folder in folders.dictionary.to_pylist()]
+    spelled = [spell(path) or "" for path in samples]
+    if spelled == samples:
+        return paths
     # Under a folder whose real name is not UTF-8, the file's name is escaped too.
     starts = pa.array([None if uri.startswith("file://") else uri.removesuffix("x") for uri in spelled], pa.string())
     return pc.binary_join_element_wise(starts.take(folders.indices), names, "")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from ray_caption.artifacts.caption_output import open_output
@@ -123,8 +124,7 @@ def _rows_named(table: CaptionTable, finders: list[RowFinder]) -> dict[str, _Row
     found: dict[str, _Row] = {}
     for part in table.parts():
         rows = table.read_part(part, ["uri", "source_version", "run_id", "model_id", *table.affected_columns])
-        is_named = [sum(finder.offer(uri) for finder in finders) > 0 for uri in rows["uri"].to_pylist()]
-        rows = rows.filter(pa.array(is_named, pa.bool_()))
+        rows = rows.filter(np.logical_or.reduce([finder.offer(rows["uri"]) for finder in finders]))
         columns = [rows[name].to_pylist() for name in ("uri", "source_version", "run_id", "model_id", "caption")]
         columns += [as_the_model_wrote(rows, "caption").to_pylist(), is_by_person(rows).tolist()]
         flag = model_column_names(rows.schema).get(PHOTO_CHANGED.name)

@@ -30,8 +30,9 @@ class NameSpeller:
 
 def find_names(captions: Sequence[str]) -> list[str]:
     """The words and phrases that the captions nearly always spell with capitals, such as "Red Bull" but not "red"."""
-    candidates = _whole_names(captions)
+    candidates = _whole_names(list(filter(_has_inner_capital, captions)))
     first_words = {phrase.partition(" ")[0] for phrase in candidates}
+    captions = [text for text in captions if not first_words.isdisjoint(map(str.lower, _WORD.findall(text)))]
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for words in (_WORD.findall(sentence) for caption in captions for sentence in _sentences(caption)):
         for start, word in enumerate(words):

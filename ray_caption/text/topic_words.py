@@ -4,8 +4,13 @@ In a caption, a noun both opens noun phrases ("a dog") and closes them ("a brown
 one, and verbs seldom open one.
 """
 
-from collections import Counter
-from collections.abc import Collection, Sequence
+import array
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ray_caption.text.tokens import tokenize
 
@@ -53,20 +58,13 @@ def choose_topic_words(
 def object_nouns(captions_by_image: Sequence[Sequence[str]]) -> list[str]:
     """Those in the most images first. Captions in another language, or very few, give the rules nothing to go on."""
     images: Counter[str] = Counter()
-    uses: Counter[str] = Counter()
-    opens: Counter[str] = Counter()
-    closes: Counter[str] = Counter()
+    ids = defaultdict[str, int](itertools.count().__next__)
+    text = array.array("i", [ids[""]])  # Each word's id, with that of "" around each caption
     for captions in captions_by_image:
-        sentences = [tokenize(caption) for caption in captions]
-        images.update({word for sentence in sentences for word in sentence})
-        for sentence in sentences:
-            for before, word, after in zip(["", *sentence], sentence, [*sentence[1:], ""], strict=False):
-                uses[word] += 1
-                opening, closing = _opens_phrase(before, word), _closes_phrase(after)
-                if _looks_like_verb(word):  # "a smiling girl" and "a girl smiling" must not add up to a noun.
-                    opening = closing = opening and closing
-                opens[word] += opening
-                closes[word] += closing
+        words = [word for caption in captions for word in (*tokenize(caption), "")]
+        images.update(set(words) - {""})
+        text.extend(map(ids.__getitem__, words))
+    uses, opens, closes = _count_places(np.frombuffer(text, np.intc), list(ids))
 
     repeated = [word for word in _ranked(images) if images[word] > 1 and _is_content(word)]
     nouns = [word for word in repeated if opens[word] >= 0.25 * uses[word] and closes[word] >= 0.35 * uses[word]]
@@ -103,10 +101,20 @@ def _is_content(word: str) -> bool:
     return not (word in GRAMMAR_WORDS or word in MODIFIERS or word in _NOT_OBJECTS or word.isdigit())
 
 
-def _opens_phrase(before: str, word: str) -> bool:
-    if _looks_like_verb(word):  # "a building", but not "in red running"
-        return before in _DETERMINERS or before in _PREPOSITIONS
-    return before == "" or before in _DETERMINERS or before in _PREPOSITIONS or before in MODIFIERS
+def _count_places(text: NDArray[np.intc], words: Sequence[str]) -> list[Counter[str]]:
+    """How often each word is used, opens a noun phrase, and closes one. `text` has their places in `words`."""
+
+    def which(test: Callable[[str], bool], ids: NDArray[np.intc]) -> NDArray[np.bool_]:
+        return np.array(list(map(test, words)), np.bool_)[ids]
+
+    before, ids, after = text[:-2], text[1:-1], text[2:]
+    is_verb, closing = which(_looks_like_verb, ids), which(_closes_phrase, after)
+    opening = which(lambda word: word in _DETERMINERS or word in _PREPOSITIONS, before)
+    opening |= which(lambda word: word == "" or word in MODIFIERS, before) & ~is_verb  # Not "in red running"
+    # "a smiling girl" and "a girl smiling" must not add up to a noun.
+    opening, closing = opening & (closing | ~is_verb), closing & (opening | ~is_verb)
+    counts = (np.bincount(some, minlength=len(words)).tolist() for some in (ids, ids[opening], ids[closing]))
+    return [Counter({word: count for word, count in zip(words, each, strict=True) if word}) for each in counts]
 
 
 def _closes_phrase(after: str) -> bool:

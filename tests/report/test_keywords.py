@@ -10,7 +10,16 @@ import pyarrow.parquet as pq
 import pytest
 
 from ray_caption import export
-from ray_caption.artifacts.caption_output import model_column_names, open_output, with_model_columns
+from ray_caption.artifacts.caption_output import (
+    KEYWORD_SCORES,
+    KEYWORDS,
+    caption_table_with,
+    model_column_names,
+    open_output,
+    with_model_columns,
+)
+from ray_caption.exports.selection import sure_keywords
+from ray_caption.storage.tables import conform
 from tests.support.deliveries import CAPTIONS, NASTY, set_captions
 
 COLUMNS = [pa.field("keywords", pa.list_(pa.string())), pa.field("keyword_scores", pa.list_(pa.float32()))]
@@ -102,3 +111,11 @@ def test_the_gallery_shows_and_counts_them(out, tmp_path):
     (card,) = page.xpath("//*[@id='sample']//figure[contains(@data-words, 'wolf')]")
     assert [item.text_content() for item in card.xpath(".//li")] == ["dog 0.90", f"{NASTY} 0.50", "wolf 0.20"]
     assert set(page.xpath("//*[@id='keywords']//th/text()")) == {"dog", NASTY, "beach", "sand"}
+
+
+def test_a_keyword_is_sure_by_its_own_score_or_for_lack_of_one():
+    words = [["cut"], ["a", "b", "c"], None, ["d", "e"], [], ["f", "g"], ["h"]]
+    scores = [[0.9], [0.9, 0.4, 0.5], None, None, [], [0.1], [None]]
+    schema = with_model_columns(caption_table_with("out", []), [KEYWORDS, KEYWORD_SCORES]).schema
+    part = conform(pa.table({"keywords": words, "keyword_scores": scores}), schema).slice(1)
+    assert sure_keywords(part).to_pylist() == [["a", "c"], [], ["d", "e"], [], ["g"], ["h"]]

@@ -2,6 +2,7 @@
 
 import shutil
 
+import pyarrow as pa
 import pytest
 from typer.testing import CliRunner
 
@@ -78,7 +79,7 @@ def test_the_gallerys_counts_stay_near_the_truth_in_bounded_memory(monkeypatch):
     monkeypatch.setattr(tallies, "_MOST_KEPT", 4000)
     commonest, distinct = tallies.Commonest(), tallies.Distinct()
     for start in range(0, 100_000, 1000):
-        texts = ["a dog"] * 7 + [str(number) for number in range(start, start + 1000)]
+        texts = pa.chunked_array([["a dog"] * 7, [str(number) for number in range(start, start + 1000)]])
         commonest.add(texts)
         distinct.add(texts)
     assert commonest.top(1) == [("a dog", 700)] and len(commonest.top(10**6)) <= 4000

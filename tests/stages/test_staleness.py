@@ -17,14 +17,16 @@ from PIL import Image
 import ray_caption
 from ray_caption import InputError
 from ray_caption.artifacts.exported_files import ExportedFiles
+from ray_caption.batch.plan import Plan, Target
 from ray_caption.batch.staleness import Comparison, RowInputs
 from ray_caption.cli.results import show_estimate
 from ray_caption.config.parsing import parse
 from ray_caption.config.settings import CaptionSettings
-from ray_caption.sources.listing import STAMP
+from ray_caption.sources.finding import find_sources
+from ray_caption.sources.listing import STAMP, Listing
 from ray_caption.stages.estimate import run_estimate
 from ray_caption.storage import files, s3
-from ray_caption.storage.tables import PartTable, conform
+from ray_caption.storage.tables import CAPTIONS, PartTable, conform
 from tests.support import local
 from tests.support.chat_server import chat_server
 from tests.support.scenes import encode
@@ -334,3 +336,21 @@ def test_a_dry_run_shows_the_fallbacks_captions(photos, executor, capsys):
     assert redone == dict.fromkeys(["0.bmp", "1.bmp"], "A photo of 16 by 16.")
     show_estimate(found, 10)
     assert capsys.readouterr().out.count("A photo of 16 by 16.") == 2
+
+
+def test_a_plan_of_many_steps_finds_what_a_plan_of_one_does(tmp_path, monkeypatch):
+    def planned(name):
+        (tmp_path / name).mkdir()
+        plan = Plan(str(tmp_path / name), Listing(find_sources(tmp_path / "list.txt"), list, check_changes=False))
+        plan.spool.extend()
+        plan.compare(Target(table))
+        return plan.repeated, [uri for uri, _ in plan.new_images()], sorted(plan.vanished()["uri"].to_pylist())
+
+    uris = [f"/photos/{number:03}.jpg" for number in range(300)]
+    (tmp_path / "list.txt").write_text("\n".join(uris[20:] + uris[-7:]))
+    table = PartTable(str(tmp_path / "out"), CAPTIONS)
+    run_id = "000001-20260101T000000Z"
+    table.write_part(table.part_path(run_id, 0), pa.table({"uri": uris[:250], "run_id": [run_id] * 250}))
+    whole = planned("whole")
+    monkeypatch.setattr("ray_caption.batch.scratch._SPILL_ROWS", 30)
+    assert planned("steps") == whole and whole[:2] == (7, uris[250:])
