@@ -17,6 +17,7 @@ topics:
 train:
   start_from: siglip-fast
   learning_rate: 2e-3
+  replay: 0  # The student is for this collection alone.
 
 caption:
   input: photos

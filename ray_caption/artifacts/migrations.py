@@ -165,3 +165,6 @@ _setting_added("train.drop_framing", was=False)
 def _keep_embeddings_as_grid_means(recipe: Content) -> None:
     """They were that for a SigLIP model too. The output's new rows get the same kind."""
     recipe.setdefault("embedding_kind", "grid_mean")
+
+
+_setting_added("train.replay", was=0)

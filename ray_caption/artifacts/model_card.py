@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ray_caption.artifacts.model_folder import CARD_FILE, Ancestor, ModelDescription, StoredModel
 from ray_caption.progress import counted, model_labelled_note, upper_bound_note
@@ -36,15 +37,27 @@ _BACKBONE_TERMS = {
 _UNKNOWN_TERMS = "ray-caption does not know its terms."
 
 
-def write_card(folder: str, model: StoredModel, validation_images: int) -> None:
-    """A card that is already about this model stays, with whatever people have added to it."""
+class Findings(NamedTuple):
+    """What training measured, and the model's description does not hold."""
+
+    validation_images: int
+    cider_at_start: float | None = None
+    share_kept: float | None = None
+    """Of made-up images of the start's other subjects, those that it still captions much as the start does."""
+
+
+def has_card(folder: str, model: StoredModel) -> bool:
+    """A card that is already about this model is to stay, with whatever people have added to it."""
     path = files.join(folder, CARD_FILE)
-    if not (files.stat(path) and model.id.encode() in files.read_bytes(path)):
-        paragraphs = _paragraphs(model, validation_images)
-        files.write_bytes(path, ("\n\n".join(paragraphs) + "\n").encode(errors="backslashreplace"))
+    return files.stat(path) is not None and model.id.encode() in files.read_bytes(path)
 
 
-def _paragraphs(model: StoredModel, validation_images: int) -> Iterator[str]:
+def write_card(folder: str, model: StoredModel, findings: Findings) -> None:
+    text = "\n\n".join(_paragraphs(model, findings)) + "\n"
+    files.write_bytes(files.join(folder, CARD_FILE), text.encode(errors="backslashreplace"))
+
+
+def _paragraphs(model: StoredModel, findings: Findings) -> Iterator[str]:
     described = model.description
     state = "fine-tuned" if model.tuned_backbone() else "frozen"
     yield f"# Captioning model {model.id}"
@@ -58,16 +71,33 @@ def _paragraphs(model: StoredModel, validation_images: int) -> Iterator[str]:
     yield "## Data"
     yield "\n".join(_data(described))
     yield "## Scores"
-    if "val_CIDEr" in described.scores:
+    if described.cider is not None:
         yield (
-            f"Its CIDEr on {counted(validation_images, 'validation image')} is {described.scores['val_CIDEr']:.3f}"
+            f"Its CIDEr on {counted(findings.validation_images, 'validation image')} is {described.cider:.3f}"
             f"{upper_bound_note(described.extractor.upper_bound)}{model_labelled_note(described.teachers)}. "
             "Those images also chose the epoch, and `confidence` was fitted on them."
         )
     else:
         yield "There were no validation images, so it has no score, and its captions have no `confidence`."
+    if described.started_from and not described.is_its_start:
+        yield "## Gained and lost"
+        yield "\n".join(_changes(described, findings))
     yield "## Terms"
     yield "\n".join(_terms(described))
+
+
+def _changes(described: ModelDescription, findings: Findings) -> Iterator[str]:
+    if findings.cider_at_start is None or described.cider is None:
+        yield "- What it gained is unknown, as there were no validation images."
+    else:
+        yield f"- Validation CIDEr went from the start's {findings.cider_at_start:.3f} to {described.cider:.3f}."
+    if findings.share_kept is None:
+        yield "- What it lost of the start's other subjects was not measured."
+    else:
+        yield (
+            f"- Of made-up images of the start's other subjects, {1 - findings.share_kept:.0%} now get a caption that "
+            "has under half the nouns of the start's. That is an estimate of what it lost: real photos may differ more."
+        )
 
 
 def _data(described: ModelDescription) -> Iterator[str]:

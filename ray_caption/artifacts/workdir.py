@@ -151,9 +151,12 @@ class WorkDir:
         path = self.names_path(topics_id)
         return NameList.from_bytes(files.read_bytes(path), path) if files.stat(path) else None
 
+    def borrowed_topics_id(self, features_id: str, model_id: str) -> str:
+        return fingerprint(features_id, model_id)
+
     def borrow_extractor(self, features_id: str, model: StoredModel, name: str) -> str:
         """Begin a topic set that a trained model's extractor will fill. Returns its id."""
-        topics_id, described = fingerprint(features_id, model.id), model.description
+        topics_id, described = self.borrowed_topics_id(features_id, model.id), model.description
         files.write_bytes(self.extractor_path(topics_id), model.part("extractor.") or b"")
         if model.name_list:
             files.write_bytes(self.names_path(topics_id), model.name_list.to_bytes())

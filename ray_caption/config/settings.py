@@ -142,9 +142,11 @@ class TrainSettings(Section):
     workers: Count | None = None
     """Data-parallel workers. Default: one per GPU that gets 64 images a step, or else per 8 cores that get 8."""
     topic_set: Annotated[str, Field(pattern=r"^\w+$")] | None = None
-    """The fingerprint of the topics to train on, as `status` shows it. Default: the last ones made."""
+    """The fingerprint of the topics to train on, as `status` shows it. Default: the start's, else the latest."""
     start_from: Location | None = None
     """A model folder or a bundled name. Its decoder and `model` settings are the start, and its vocabulary grows."""
+    replay: Annotated[float, Field(ge=0, le=1000)] = 4
+    """With `start_from`, how firmly the decoder keeps what it knew of other photos. 0 is plain fine-tuning."""
     word_vectors: Location | None = None
     """A GloVe or word2vec text file that the embeddings start from."""
     max_images: PositiveInt | None = None

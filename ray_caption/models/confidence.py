@@ -40,13 +40,17 @@ class Confidence(nn.Module):
         tensors = self.state_dict() | {"centroids": self.centroids.half()}
         return safetensors.torch.save({name: value.cpu().contiguous() for name, value in tensors.items()})
 
+    def nearest_cluster(self, grids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each image's cosine to the nearest centroid, and which one that is."""
+        direction = F.normalize(grids.mean(dim=1, dtype=torch.float32) - self.mean)
+        return (direction @ self.centroids.T).max(dim=1)
+
     def signals(self, grids: Tensor, found: Hypotheses, seen: Tensor, agreement: Tensor | None) -> Tensor:
         """A row for each image's first caption. Familiarity is first.
 
         `seen` is from `CaptioningModel.words_seen`, and `agreement` from `Copier.agreement`.
         """
-        direction = F.normalize(grids.mean(dim=1, dtype=torch.float32) - self.mean)
-        familiarity = (direction @ self.centroids.T).amax(dim=1)
+        familiarity, _ = self.nearest_cluster(grids)
         tokens, log_probability = found.tokens[:, 0], found.log_probability[:, 0].float()
         is_word = tokens != PAD
         length = is_word.sum(dim=1).clamp_min(1)
@@ -59,10 +63,13 @@ class Confidence(nn.Module):
         signals = torch.stack([familiarity, support, left_out, *per_word, length], dim=1)
         return signals if agreement is None else torch.cat([signals, agreement], dim=1)
 
+    def undamped(self, signals: Tensor) -> Tensor:
+        return torch.sigmoid(signals @ self.weights + self.bias)
+
     def forward(self, grids: Tensor, found: Hypotheses, seen: Tensor, agreement: Tensor | None) -> Tensor:
         signals = self.signals(grids, found, seen, agreement)
         low, high = self.familiar
         damping = ((signals[:, 0] - low) / (high - low)).clamp(0, 1)
         if agreement is not None:  # An unfamiliar thing is no mystery if the caption has its name, and that is sure.
             damping = torch.maximum(damping, agreement[:, 0])
-        return (torch.sigmoid(signals @ self.weights + self.bias) * damping).nan_to_num(0)
+        return (self.undamped(signals) * damping).nan_to_num(0)

@@ -72,7 +72,7 @@ def run_extract(workdir: files.PathLike, settings: ExtractSettings, executor: Ex
             path = folder.description_path("topics", topics_id)
             TopicSet.load(path).model_copy(update={"swaps": runs_with_swaps(tables[0].folder)}).save(path)
             folder.set_latest("topics", topics_id)
-            log.info("The topics are those of %s. To learn your own: ray-caption topics %s", settings.model, workdir)
+            log.info("The topics are those of %s, so `topics` need not be run.", settings.model)
     return main.record
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_caption.artifacts.backbone_files import BackboneFiles
-from ray_caption.artifacts.model_folder import ModelDescription
+from ray_caption.artifacts.model_folder import ModelDescription, StoredModel
 from ray_caption.artifacts.name_list import NameList
 from ray_caption.artifacts.training_run import TrainingRun
 from ray_caption.models.copying import Subjects
@@ -32,6 +32,8 @@ class TrainingTask:
     validation: Indices
     initial: bytes | None = None
     """Some of the decoder's first weights."""
+    replayed: StoredModel | None = None
+    """The model of `train.start_from`, if it can tell what it knows. It then has a confidence and an extractor."""
     backbone: BackboneFiles | None = None
     """The backbone that is or was fine-tuned. The store then holds pixels."""
     is_first: bool = True

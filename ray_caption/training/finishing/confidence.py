@@ -7,13 +7,14 @@ from torch.nn import functional as F
 from ray_caption.artifacts.model_folder import StoredModel
 from ray_caption.config.settings import DecodingSettings
 from ray_caption.metrics.reward import CiderReward
-from ray_caption.models.captioning_model import CaptioningModel
+from ray_caption.models.captioning_model import CaptioningModel, Decoded
 from ray_caption.models.confidence import Confidence
 from ray_caption.text.tokens import tokenize
 from ray_caption.text.vocabulary import END
 from ray_caption.training.data.stores import Indices
 from ray_caption.training.data.task import TrainingTask
 from ray_caption.training.loop.objectives import stored_inputs, words_to_learn
+from ray_caption.training.loop.replay import Replay
 from ray_caption.training.loop.validation import GridReader
 
 FITTING_CIDER = 0.5
@@ -30,17 +31,41 @@ def fit_confidence(stored: StoredModel, task: TrainingTask) -> bytes:
     reader = GridReader(stored, task.store, task.uris, torch.device("cpu"))
     training = task.training[: _MAX_PHOTOS if reader.reads_photos else _MAX_STORED_IMAGES]
     pooled = torch.cat([grids.mean(dim=1) for _, grids in reader.batches(training)])
-    mean = pooled.mean(dim=0)
-    known = {
-        "mean": mean,
-        "centroids": _cluster(F.normalize(pooled - mean)).half(),
-        "word_surprisal": _word_surprisal(model, task, training),
-    }
+    # What was replayed is still known, so the start's estimate goes on holding there.
+    replay = Replay.of(task, torch.device("cpu")) if task.run.train.replay and not reader.reads_photos else None
+    mean = replay.confidence.mean if replay else pooled.mean(dim=0)
+    centroids, surprisal = _cluster(F.normalize(pooled - mean)), _word_surprisal(model, task, training)
+    if replay:
+        centroids = torch.cat([centroids, replay.centroids])[: 2 * _MAX_CLUSTERS]
+        inherited = replay.confidence.word_surprisal[: len(replay.start.vocabulary)]
+        surprisal[: len(inherited)] = inherited
+    known = {"mean": mean, "centroids": centroids.half(), "word_surprisal": surprisal}
     signals, ciders = _validate(model, Confidence(known), task, training, reader)
-    weights, bias = _logistic_regression(signals, (ciders >= FITTING_CIDER).float())
+    labels = (ciders >= FITTING_CIDER).float()
     low, high = signals[:, 0].quantile(torch.tensor(_UNFAMILIAR_SHARES))
     familiar = torch.stack([torch.minimum(low, high - 0.05), high])  # A few images can give two equal quantiles.
+    if replay:
+        more_signals, more_labels = _judged_by_the_start(model, Confidence(known), replay)
+        signals, labels = torch.cat([signals, more_signals]), torch.cat([labels, more_labels])
+        familiar = replay.confidence.familiar
+    weights, bias = _logistic_regression(signals, labels)
     return Confidence(known | {"weights": weights, "bias": bias, "familiar": familiar}).to_bytes()
+
+
+def _signals(
+    model: CaptioningModel, confidence: Confidence, grids: Tensor, decoded: Decoded, is_frozen: bool
+) -> Tensor:
+    seen = model.words_seen(model.topic_evidence(grids if is_frozen else None), len(grids))
+    return confidence.signals(grids, decoded.found, seen, model.agreement(decoded)).nan_to_num(neginf=0)
+
+
+def _judged_by_the_start(model: CaptioningModel, confidence: Confidence, replay: Replay) -> tuple[Tensor, Tensor]:
+    """The signals of made-up images, each with the start's probability that its own caption fits."""
+    signals, labels = [], []
+    for grids, before, after in replay.side_by_side(model):
+        signals.append(_signals(model, confidence, grids, after, True))
+        labels.append(replay.confidence.undamped(_signals(replay.start, replay.confidence, grids, before, True)))
+    return torch.cat(signals), torch.cat(labels)
 
 
 def _cluster(directions: Tensor) -> Tensor:
@@ -73,11 +98,10 @@ def _validate(
     signals, ciders = [], []
     for images, grids in reader.batches(task.validation):
         decoded = model.caption(grids, DecodingSettings(), *stored_inputs(task, images, model))
-        seen = model.words_seen(model.topic_evidence(None if reader.reads_photos else grids), len(grids))
-        signals.append(confidence.signals(grids, decoded.found, seen, model.agreement(decoded)))
+        signals.append(_signals(model, confidence, grids, decoded, not reader.reads_photos))
         for image, (best, *_) in zip(images, model.texts(decoded, DecodingSettings()), strict=True):
             ciders += cider([tokenize(best)], list(map(tokenize, task.captions[image])))
-    return torch.cat(signals).nan_to_num(neginf=0), torch.tensor(ciders)
+    return torch.cat(signals), torch.tensor(ciders)
 
 
 def _logistic_regression(signals: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import functools
 
-from ray_caption.artifacts.model_card import write_card
+from ray_caption.artifacts.model_card import Findings, has_card, write_card
 from ray_caption.artifacts.model_folder import CONFIDENCE_FILE, load_model
 from ray_caption.artifacts.training_run import MODEL_FOLDER
 from ray_caption.artifacts.workdir import WorkDir
@@ -11,6 +11,8 @@ from ray_caption.storage import files
 from ray_caption.training.data.task import TrainingTask
 from ray_caption.training.finishing.calibration import RunOnWorker, add_calibration
 from ray_caption.training.finishing.confidence import fit_confidence
+from ray_caption.training.loop.replay import share_kept
+from ray_caption.training.runs.resume import place_phases, stored_run
 
 
 def finish_model(workdir: WorkDir, task: TrainingTask, run_on_worker: RunOnWorker) -> None:
@@ -24,4 +26,8 @@ def finish_model(workdir: WorkDir, task: TrainingTask, run_on_worker: RunOnWorke
     elif not model.confidence:
         confidence = run_on_worker(functools.partial(fit_confidence, model, task))
         files.write_bytes(files.join(folder, CONFIDENCE_FILE), confidence)
-    write_card(folder, model, len(task.validation))
+    if not has_card(folder, model):
+        first_run = stored_run(place_phases(task.folder, task.run.train)[0])
+        can_compare = task.replayed and not (model.tuned_backbone() or model.description.is_its_start)
+        kept = run_on_worker(functools.partial(share_kept, model, task)) if can_compare else None
+        write_card(folder, model, Findings(len(task.validation), first_run.cider_at_start if first_run else None, kept))

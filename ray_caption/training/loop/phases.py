@@ -27,6 +27,8 @@ class Phase:
     own_settings: ClassVar[set[str]]
     """The other `train` settings that it reads, and some other phase does not."""
     trains_backbone: ClassVar[bool] = False
+    replays: ClassVar[bool] = False
+    """Its rate is high enough to forget a starting model's other subjects."""
     has_reward: ClassVar[bool] = False
     """It learns from a reward, so its labels are not smoothed, and its progress does not show in the loss."""
 
@@ -61,7 +63,8 @@ class Frozen(Phase):
     name = "frozen"
     title = "training"
     rate_setting = "learning_rate"
-    own_settings: ClassVar = {"schedule", "half_life", "label_smoothing", *WARM_UP_SETTINGS}
+    own_settings: ClassVar = {"schedule", "half_life", "label_smoothing", "replay", *WARM_UP_SETTINGS}
+    replays = True
 
     def architecture(self, whole: DecoderSettings, settings: TrainSettings) -> DecoderSettings:
         held_back = settings.fine_tune_epochs and not settings.visual_attention_first

@@ -1,5 +1,7 @@
 """One step of training, in mixed precision, over all the workers."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -35,7 +37,7 @@ class TrainStep:
         if self._device.type == "cpu":
             speed_up_linear_layers(decoder, dtype)
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Batch, further_loss: Callable[[], Tensor] | None = None) -> Tensor:
         """Take one step on the mean per-word loss of all workers. Returns this worker's summed loss and its words."""
         words = torch.full((), float(len(batch.targets)), device=self._device)
         # Workers hold unequal numbers of words, so the mean of their own means would be another loss.
@@ -44,7 +46,8 @@ class TrainStep:
         self.optimizer.zero_grad()
         with autocast(self._device, self._dtype):
             loss = summed_loss(self._ddp, batch, self._smoothing)
-        self.scaler.scale(loss / mean_words).backward()
+            further = further_loss() if further_loss else 0
+        self.scaler.scale(loss / mean_words + further).backward()
         self.scaler.unscale_(self.optimizer)
         nn.utils.clip_grad_norm_(self._ddp.parameters(), self._settings.clip_norm)
         self.scaler.step(self.optimizer)

@@ -1,5 +1,6 @@
 """The training loop of every phase and every trial. Each worker runs it; the first one also reports and saves."""
 
+import functools
 import itertools
 import math
 import time
@@ -40,6 +41,7 @@ from ray_caption.training.loop import collectives
 from ray_caption.training.loop.checkpoint import restore_checkpoint, save_checkpoint
 from ray_caption.training.loop.networks import build_networks
 from ray_caption.training.loop.phases import PHASES
+from ray_caption.training.loop.replay import Replay
 from ray_caption.training.loop.schedule import lr_at, set_lr
 from ray_caption.training.loop.step import TrainStep, make_optimizer
 from ray_caption.training.loop.tensorboard import TensorBoardWriter
@@ -120,6 +122,7 @@ class Trainer:
         self.run = task.run.with_progress_of(restored)
         self._schedule, self._model_folder = self._phase.schedule(settings), own_model_folder(task.folder)
         self._objective = self._phase.objective(task, self.networks.model, dtype)
+        self._replay = Replay.of(task, device) if self._phase.replays and settings.replay else None
         self._tensorboard = TensorBoardWriter(files.join(task.folder, CURVES_FOLDER))
         self._last_saved = self._last_logged = time.monotonic()
         if collectives.rank() == 0:
@@ -144,7 +147,8 @@ class Trainer:
             if self._task.is_first and not settings.start_from:
                 networks.model.decoder.warm_up(epoch + step / steps, settings)
             batch = self._objective(images, inputs if self._phase.trains_backbone else networks.grids(inputs))
-            totals += self._train_step(batch)
+            replay_loss = self._replay and functools.partial(self._replay.loss, networks.model, inputs)
+            totals += self._train_step(batch, replay_loss)
             recent.append((images, batch.reward))
             if (step + 1) % (_LOG_INTERVAL if settings.checkpoint_minutes else 1) == 0 or step + 1 == steps:
                 self._log_and_checkpoint(collectives.all_reduce_sum(totals), recent, step + 1, steps, rate)

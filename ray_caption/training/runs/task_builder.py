@@ -22,7 +22,7 @@ from ray_caption.text.word_vectors import read_word_vectors
 from ray_caption.training.data.examples import Examples, load_examples
 from ray_caption.training.data.task import TrainingTask
 from ray_caption.training.runs.resume import MAY_CHANGE_FREELY, chosen_keys, kept_settings, place_phases, stored_run
-from ray_caption.training.runs.start import Start, load_start, recorded_start
+from ray_caption.training.runs.start import Start, load_start, model_to_replay, recorded_start
 from ray_caption.training.topics.naming import plan_copying, subjects_to_learn_from
 
 
@@ -38,6 +38,8 @@ def make_task(
         examples, topics_id, start = resumed
     else:
         examples, topics_id = _latest_examples(folder, settings)
+        if start and not settings.topic_set and all(run.topic_set != topics_id for run in begun.values()):
+            topics_id = _topics_that_keep(start, folder, settings, examples, topics_id)
         if start and begun and _left_nothing_to_resume(begun, data_fingerprint(folder, examples, topics_id, start)):
             log.warning("%s or the data has changed during the first epoch, which starts again.", settings.start_from)
             begun, settings = {}, settings.model_copy(update={"overwrite": True})
@@ -56,6 +58,23 @@ def _latest_examples(folder: WorkDir, settings: TrainSettings) -> tuple[Examples
     return load_examples(folder, features_id), topics_id
 
 
+def _topics_that_keep(start: Start, folder: WorkDir, settings: TrainSettings, examples: Examples, latest: str) -> str:
+    """The start's own topics, in place of an extractor that has seen only the new images and so knows nothing else."""
+    made = _topic_set(folder, latest)
+    is_narrow = made.extractor.source in ("fcn", "rk", "knn") and not made.lender
+    if not (settings.replay and start.model.confidence and is_narrow):
+        return latest
+    borrowed = folder.borrowed_topics_id(made.features, start.ancestor.id)
+    try:
+        _topic_set(folder, borrowed)
+        stored_topics(folder, borrowed, examples)
+    except InputError:
+        log.warning("To forget less, first run: ray-caption extract %s --model %s", folder.path, settings.start_from)
+        return latest
+    log.info("The topics stay those of %s. For your own, which forget more: topic_set=%s", settings.start_from, latest)
+    return borrowed
+
+
 def _with_replaced_start(
     folder: WorkDir, settings: TrainSettings, named: Start, begun: dict[str, TrainingRun]
 ) -> tuple[Examples, str, Start] | None:
@@ -69,6 +88,8 @@ def _with_replaced_start(
     examples = load_examples(folder, _topic_set(folder, first.topic_set).features)
     if first.data != data_fingerprint(folder, examples, first.topic_set, start):
         return None
+    if named.description.backbone.id == start.description.backbone.id:  # Its clusters fit any model of that backbone.
+        start = start._replace(model=replace(start.model, confidence=named.model.confidence))
     return examples, first.topic_set, start
 
 
@@ -163,6 +184,7 @@ def _build(
         training=training,
         validation=examples.in_split("val"),
         initial=start.decoder if start else None,
+        replayed=model_to_replay(start, settings, training_captions) if start else None,
         name_list=name_list,
         subjects=subjects_to_learn_from(examples.store, name_list, training) if name_list else None,
     )
