@@ -158,18 +158,22 @@ def is_hub_name(name: str) -> bool:
 
 
 def read_backbone_file(name: str, file: str) -> bytes:
-    """From its folder, the mirror or the hub."""
+    return files.read_bytes(backbone_file(name, file))
+
+
+def backbone_file(name: str, file: str) -> str:
+    """Its path, in the backbone's folder, the mirror or the hub's cache."""
     if not is_hub_name(name):
         if not files.is_folder(files.resolve(name)):
             raise InputError(f"The backbone {name} is neither a folder nor a hub name such as timm/resnet50.a1_in1k.")
-        return files.read_bytes(files.join(files.resolve(name), file))
+        return files.join(files.resolve(name), file)
     mirror = os.environ.get(_MIRROR)
     if not mirror:
-        return files.read_bytes(_from_hub(name, file))
+        return _from_hub(name, file)
     path = files.join(files.resolve(mirror), name, file)
     if files.stat(path) is None:
         raise InputError(f"{_MIRROR} is set, and {path} does not exist. Copy the backbone's files there.")
-    return files.read_bytes(path)
+    return path
 
 
 def _from_hub(name: str, file: str) -> str:

@@ -166,6 +166,18 @@ def open_read(path: str) -> BinaryIO:
     return _system(path).open_read(path)
 
 
+@contextmanager
+def local_copy(path: str) -> Iterator[str]:
+    """For a library that opens only local files. A file that is local already is not copied."""
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        copy.write(read_bytes(path))
+        copy.flush()
+        yield copy.name
+
+
 def write_bytes(path: str, data: bytes) -> None:
     """Write a file that appears whole or not at all."""
     _writable(path).publish(path, io.BytesIO(data))

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from ray_caption.artifacts.backbone_files import BackboneSpec, read_backbone_file
+from ray_caption.artifacts.backbone_files import BackboneSpec, backbone_file, read_backbone_file
 from ray_caption.errors import InputError
 from ray_caption.progress import meter
+from ray_caption.storage import files
 from ray_caption.storage.local_cache import cache_folder
 
 _BATCH_SIZE = 32
@@ -78,26 +79,31 @@ class TextEncoder:
     @functools.cached_property
     def _network(self) -> Any:
         # These are slow to import, and cached vectors need none of them.
-        import safetensors.torch
         import torch
+        from safetensors import safe_open
         from transformers import SiglipTextConfig, SiglipTextModel
+        from transformers.initialization import no_init_weights
 
         from ray_caption.models.compat import cpu_has_bfloat16
 
-        data = read_backbone_file(self._spec.name, "model.safetensors")
-        if hashlib.sha256(data).hexdigest() != self._spec.sha256:
-            raise InputError(
-                f"The text encoder of {self._spec.name} is not the one that this model was made with. "
-                f"Restore the weights whose SHA-256 is {self._spec.sha256}."
-            )
-        weights = {
-            key.removeprefix("text_model."): tensor
-            for key, tensor in safetensors.torch.load(data).items()
-            if key.startswith("text_model.")
-        }
-        network = SiglipTextModel(SiglipTextConfig(**self._config | _NO_SPECIAL_TOKENS))
-        getattr(network, "text_model", network).load_state_dict(weights, strict=True)
-        return network.to(torch.bfloat16 if cpu_has_bfloat16() else torch.float32).eval()
+        with no_init_weights():  # Random weights take longer than all the rest.
+            network = SiglipTextModel(SiglipTextConfig(**self._config | _NO_SPECIAL_TOKENS))
+        dtype = torch.bfloat16 if cpu_has_bfloat16() else torch.float32
+        with files.local_copy(backbone_file(self._spec.name, "model.safetensors")) as path:
+            self._check(path)
+            with safe_open(path, "pt") as file:  # Read whole, both halves would take 2 GB.
+                keys = [key for key in list(file.keys()) if key.startswith("text_model.")]
+                weights = {key.removeprefix("text_model."): file.get_tensor(key).to(dtype, copy=True) for key in keys}
+        getattr(network, "text_model", network).load_state_dict(weights, strict=True, assign=True)
+        return network.eval()
+
+    def _check(self, path: str) -> None:
+        with open(path, "rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != self._spec.sha256:
+                raise InputError(
+                    f"The text encoder of {self._spec.name} is not the one that this model was made with. "
+                    f"Restore the weights whose SHA-256 is {self._spec.sha256}."
+                )
 
 
 class _VectorCache:
