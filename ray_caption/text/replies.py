@@ -157,10 +157,13 @@ def plain_sentence(answer: str) -> str:
     """The first sentence, without the markup or the "In this image we can see" that models put around a caption."""
     paragraphs = [each for each in re.sub(r"(?m)^#+ .*\n(?=\s*\S)", "", answer).split("\n\n") if each.strip()]
     first = " ".join(paragraphs) if paragraphs[0].rstrip().endswith(":") else paragraphs[0]
-    text = _EMPHASIS.sub(r"\1", " ".join((bare_answer(first) or first).split()))
-    lead_in = _LEAD_IN.match(text)
-    text = text[lead_in.end() :] if lead_in else text
+    text = without_lead_in(_EMPHASIS.sub(r"\1", " ".join((bare_answer(first) or first).split())))
     return sentence_case(text[: min(_sentence_ends(text), default=len(text))])
+
+
+def without_lead_in(text: str) -> str:
+    lead_in = _LEAD_IN.match(text)
+    return sentence_case(text[lead_in.end() :]) if lead_in else text
 
 
 def _sentence_ends(text: str) -> list[int]:

@@ -6,13 +6,17 @@ import shutil
 
 import pytest
 import safetensors.torch
+import torch
+import transformers
 from PIL import Image
 
 from ray_caption import InputError
 from ray_caption.batch.devices import DeviceConfig
 from ray_caption.captioners.prompted import load_prompted
+from ray_caption.captioners.prompted.constrained import JsonGrammar
 from ray_caption.captioners.prompted.generation import load_dialect
 from ray_caption.captioners.prompted.reply import Reply, ReplyReader
+from ray_caption.captioners.prompted.schema import ReplySchema
 from ray_caption.captioners.spec import Caption
 from ray_caption.config.settings import PromptSettings
 from tests.support import vlm_families
@@ -119,3 +123,28 @@ def test_weights_that_are_missing_are_not_left_random(tiny_vlm, tmp_path):
     safetensors.torch.save_file(dict(list(safetensors.torch.load(path.read_bytes()).items())[1:]), path)
     with pytest.raises(InputError, match="lack weights"):
         spec_of(path.parent).answerer(CPU)
+
+
+@pytest.mark.parametrize(
+    ("text", "fits"),
+    [
+        ("Dr. Lee holds a 2.5 kg fish.", True),
+        ("A man in front of St. Paul's.", True),
+        ("A ball. It is red.", False),
+        ("indoors, outdoors, kitchen.", False),
+    ],
+)
+def test_a_local_model_is_held_to_one_sentence(text, fits, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(write_family(tmp_path, vlm_families.qwen))
+    tokens = tokenizer.encode(json.dumps({"caption": text}), add_special_tokens=False)
+
+    def allows(one_sentence):
+        schema = ReplySchema({"properties": {"caption": {"type": "string"}}})
+        constrain = JsonGrammar(schema, tokenizer, {tokenizer.eos_token_id}, one_sentence).for_batch()
+        logits = torch.zeros(1, len(tokenizer))
+        return all(
+            constrain(torch.tensor([[0, *tokens[:place]]]), logits)[0, token].isfinite()
+            for place, token in enumerate(tokens)
+        )
+
+    assert allows(False) and allows(True) == fits

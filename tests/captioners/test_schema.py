@@ -162,3 +162,9 @@ def test_a_bad_schema_is_refused_before_any_request(caption, schema, server, con
     with pytest.raises(InputError, match=message):
         caption(schema=schema)
     assert not server.requests
+
+
+def test_without_a_prompt_the_caption_loses_its_lead_in(caption, schema, server, out):
+    server.script = lambda request: completion(json.dumps(REPLY | {"caption": "This image shows a ball."}))
+    caption(schema=schema)
+    assert rows_by_name(out)["10"]["caption"] == "A ball."

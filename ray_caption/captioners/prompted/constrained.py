@@ -13,8 +13,12 @@ from ray_caption.errors import InputError
 
 _MAX_ITEMS = 20
 """Of an array without `maxItems`. A small model would repeat itself there until its tokens ran out."""
-_ONE_SENTENCE = r"^([^.]|[0-9]\.[0-9]|([A-Z]|St|Mt|Mrs?|Ms|Dr)\.)+\.$"
-"""Inside JSON, SmolVLM takes even "a short caption" for the start of a long description."""
+_ABBREVIATION = r"([A-Z]|St|Mt|Mrs?|Ms|Dr)\."
+_ONE_SENTENCE = rf"^([A-Z]|{_ABBREVIATION})([^.]|[0-9]\.[0-9]|{_ABBREVIATION})+\.$"
+"""Inside JSON, SmolVLM takes even "a short caption" for the start of a long description.
+
+Or it lists the schema's words without end, which it seldom does if it must start with a capital.
+"""
 
 
 class JsonGrammar:

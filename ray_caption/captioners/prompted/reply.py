@@ -1,5 +1,6 @@
 """A model's reply becomes a caption or an error row."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ray_caption.artifacts.recipe import PromptedRecipe
@@ -65,7 +66,9 @@ class ReplyReader:
         except MisfitError as error:
             misfit = safe_message(str(error))
             return _wasted(f"The model's reply does not fit the schema: {misfit}.")._replace(misfit=misfit)
-        return _refused(caption.text) if replies.is_refusal(caption.text) else Reply(caption)
+        if replies.is_refusal(caption.text):
+            return _refused(caption.text)
+        return Reply(caption if self._recipe.prompt else replace(caption, text=replies.without_lead_in(caption.text)))
 
     def _from_unasked_json(self, answer: str) -> Reply:
         """Without a schema there are no columns for its other fields."""
