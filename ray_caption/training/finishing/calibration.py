@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -23,7 +24,7 @@ from ray_caption.storage import files
 from ray_caption.storage.documents import fingerprint
 from ray_caption.training.data.task import TrainingTask
 
-RunOnWorker = Callable[[Callable[[], bytes]], bytes]
+RunOnWorker = Callable[[Callable[[], Any]], Any]
 Ranges = dict[str, Tensor]
 
 _PHOTOS = 144

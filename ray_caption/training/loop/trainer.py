@@ -147,7 +147,7 @@ class Trainer:
             if self._task.is_first and not settings.start_from:
                 networks.model.decoder.warm_up(epoch + step / steps, settings)
             batch = self._objective(images, inputs if self._phase.trains_backbone else networks.grids(inputs))
-            replay_loss = self._replay and functools.partial(self._replay.loss, networks.model, inputs)
+            replay_loss = functools.partial(self._replay.loss, networks.model, inputs) if self._replay else None
             totals += self._train_step(batch, replay_loss)
             recent.append((images, batch.reward))
             if (step + 1) % (_LOG_INTERVAL if settings.checkpoint_minutes else 1) == 0 or step + 1 == steps:
