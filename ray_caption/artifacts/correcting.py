@@ -33,7 +33,7 @@ def write_into_parts(folder: str, journal: Journal, only: Sequence[str] | None =
             try:
                 if lock.is_held(folder):
                     return False
-                confirm_lock = stack.enter_context(lock.hold(folder))
+                confirm_lock = stack.enter_context(lock.hold(folder, briefly=True))
             except lock.InUseError:
                 return False
             _write(open_stored(folder, journal)[0], only, confirm_lock)

@@ -85,14 +85,20 @@ class Journal:
         new = [entry._replace(time=now) for entry in entries]
         if not new:
             return
-        merged = list(self._files) if len(self._files) >= _MOST_FILES else []
-        content, name = [*self.entries, *new] if merged else new, f"{secrets.token_hex(8)}.parquet"
-        write_parquet(files.join(self._folder, name), pa.table(list(zip(*content, strict=True)), schema=_SCHEMA))
-        self._files[name] = content
+        if len(self._files) < _MOST_FILES:
+            self._write(new, [])
+        else:
+            self._write([*self._stored(), *new], list(self._files))
         self._take_in(new)
-        for old in merged:
-            files.delete(files.join(self._folder, old))
-            del self._files[old]
+
+    def respell(self, new_uris: Mapping[str, str]) -> None:
+        """Unlike a move, this leaves no trace of the old `uri`s, which may hold secrets."""
+        self.refresh()
+        if any(new_uris.get(entry.uri, entry.uri) != entry.uri for entry in self._stored()):
+            respelled = [entry._replace(uri=new_uris.get(entry.uri, entry.uri)) for entry in self._stored()]
+            self._write(respelled, list(self._files))
+            self.entries = []
+            self._take_in(respelled)
 
     @contextmanager
     def moving(self, new_uris: Mapping[str, str], new_versions: Mapping[tuple[str, str], str]) -> Iterator[None]:
@@ -117,6 +123,17 @@ class Journal:
         targets = set(new_uris.values())
         if left := [entry for entry in old if entry.uri not in targets]:
             self.add(Entry(entry.kind, entry.uri, None, verdict=_MOVED, against=entry.against) for entry in left)
+
+    def _stored(self) -> list[Entry]:
+        return list(dict.fromkeys(entry for entries in self._files.values() for entry in entries))
+
+    def _write(self, entries: list[Entry], replaced: list[str]) -> None:
+        name = f"{secrets.token_hex(8)}.parquet"
+        write_parquet(files.join(self._folder, name), pa.table(list(zip(*entries, strict=True)), schema=_SCHEMA))
+        self._files[name] = entries
+        for old in replaced:
+            files.delete(files.join(self._folder, old))
+            del self._files[old]
 
     def _take_in(self, entries: Iterable[Entry]) -> bool:
         """A merged file repeats entries."""

@@ -56,11 +56,11 @@ def respell_urls(table: PartTable, sources: Sequence[Source], confirm_lock: Call
             moves = {uri: new for uri in rows["uri"].to_pylist() if (new := new_uris.get(uri))}
             rows = with_new_uris(rows, new_uris)
             confirm_lock()
-            with journal.moving(moves, {}):
-                if len(rows):
-                    table.write_part(part, rows)
-                else:
-                    files.delete(part)
+            journal.respell(moves)  # First, since only a row with an old `uri` brings a killed run back here.
+            if len(rows):
+                table.write_part(part, rows)
+            else:
+                files.delete(part)
     log.info("Brought the URLs of %s up to today's rule for secrets", counted(len(new_uris), "row"))
 
 

@@ -1,5 +1,6 @@
 """One job a folder. A living job keeps others out; a killed one blocks nobody."""
 
+import itertools
 import json
 import os
 import secrets
@@ -21,6 +22,7 @@ if sys.platform != "win32":  # There, `refuse_windows` has its say first.
 LOCK_NAME = "_lock"
 _RENEW_SECONDS = 3.0
 _EXPIRY_SECONDS = 20.0
+_RETRY_SECONDS, _TRIES, _TRIES_FOR_A_BRIEF_HOLDER = 0.05, 5, 1200
 
 
 class InUseError(InputError):
@@ -28,11 +30,14 @@ class InUseError(InputError):
 
 
 @contextmanager
-def hold(folder: str) -> Iterator[Callable[[], None]]:
-    """Lock a folder. Yields a check to call before each write, which raises if the lock has been lost."""
+def hold(folder: str, briefly: bool = False) -> Iterator[Callable[[], None]]:
+    """Lock a folder. Yields a check to call before each write, which raises if the lock has been lost.
+
+    A job that finds the folder held `briefly` waits for it. In a store, it waits a few seconds for any holder.
+    """
     refuse_windows()
     files.resolve_writable(folder)
-    with (_hold_lease if files.is_remote(folder) else _hold_flock)(folder) as confirm:
+    with _hold_lease(folder) if files.is_remote(folder) else _hold_flock(folder, briefly) as confirm:
         files.delete_unfinished(folder)
         yield confirm
 
@@ -56,19 +61,21 @@ def _in_use(folder: str) -> InputError:
 
 
 @contextmanager
-def _hold_flock(folder: str) -> Iterator[Callable[[], None]]:
+def _hold_flock(folder: str, briefly: bool) -> Iterator[Callable[[], None]]:
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise InputError(f"{folder} is a file, and a folder is needed.")
     os.makedirs(folder, exist_ok=True)
     with open(files.join(folder, LOCK_NAME), "ab") as file:
-        # A few tries, because `is_held` takes the lock for an instant.
-        for _ in range(5):
+        for tries in itertools.count(1):
             with suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
-            time.sleep(0.05)
-        else:
-            raise _in_use(folder)
+            # Always a few, because `is_held` takes the lock for an instant.
+            if tries >= (_TRIES_FOR_A_BRIEF_HOLDER if os.fstat(file.fileno()).st_size else _TRIES):
+                raise _in_use(folder)
+            time.sleep(_RETRY_SECONDS)
+        if os.fstat(file.fileno()).st_size != briefly:
+            file.truncate(int(briefly))  # One byte marks a brief holder.
         yield lambda: None  # The kernel keeps the lock for as long as this process lives.
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import unicodedata
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pandas as pd
 import pytest
@@ -142,6 +142,21 @@ def test_one_made_during_a_job_is_exported_at_once_and_stored_at_its_end(caption
     executor.tamper = correcting
     caption(photos, out, upgrade=True, max_words=1)
     assert by_people(out) == {"1": OURS}
+
+
+def test_a_job_waits_while_a_correction_is_written_into_the_parts(caption, photos, out, monkeypatch):
+    real, jobs = PartTable.write_part, []
+
+    def slowly(*arguments):
+        if not jobs:
+            jobs.append(pool.submit(caption, photos, out))
+            assert not wait(jobs, timeout=1).done
+        real(*arguments)
+
+    monkeypatch.setattr(PartTable, "write_part", slowly)
+    with ThreadPoolExecutor(1) as pool:
+        correct(out, {"1.jpg": OURS})
+    assert jobs[0].result().planned == 0 and by_people(out) == {"1": OURS}
 
 
 @pytest.mark.parametrize("writes", range(4))

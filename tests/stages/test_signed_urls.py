@@ -12,6 +12,7 @@ from ray_caption.distributed.executors import LocalExecutor
 from ray_caption.stages.estimate import run_estimate
 from ray_caption.storage.documents import fingerprint
 from ray_caption.storage.tables import read_parquet, write_parquet
+from tests.support.corrections import correct
 from tests.support.scenes import scene_bytes
 from tests.support.web_server import web_server
 
@@ -96,6 +97,16 @@ def test_an_output_of_the_release_goes_on_with_one_list_at_a_time(run, server, o
     as_released(out, server, [*lists[0], *lists[1]])
     assert [run(*paths).planned for paths in lists] == [0, 0]
     assert len(stored(out)) == 4
+
+
+def test_a_correction_to_a_row_of_the_release_loses_the_secret_too(run, server, out):
+    run("/0")
+    as_released(out, server, ["/a.jpg?key=planted0"])
+    for text in ("Mine.", "Mine, and better."):
+        correct(out, {f"{server.url}/a.jpg?key=planted0": text})
+    assert run("/a.jpg?key=planted-new0").planned == 0
+    assert stored(out).caption[0] == "Mine, and better."
+    assert "planted" not in pd.read_parquet(out / "_review").to_json()
 
 
 def test_a_row_of_the_release_loses_the_secret_in_its_path(run, server, out):
