@@ -53,6 +53,8 @@ class DeviceConfig:
     """The user's. Without it, a model may cut a block into batches."""
     after_crash: bool = False
     """Whether this actor's process has died before. A photo may have caused that, and will come again."""
+    serves_singles: bool = False
+    """Images often come one at a time, as in a service."""
 
 
 def choose_precision(asked: str, device: str, calibrated: bool) -> str:

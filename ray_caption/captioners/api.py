@@ -16,7 +16,7 @@ from ray_caption.config.settings import CaptionerSettings
 from ray_caption.errors import InputError
 from ray_caption.storage import files
 
-_BATCH = 32
+_BATCH, _SERVES_SINGLES = 32, True
 
 
 class ImageError(InputError):
@@ -49,7 +49,7 @@ class Captioner:
         precision: str = "auto",
         **settings: Any,
     ) -> None:
-        self._loaded = LoadedModel(model, device=device, precision=precision, **settings)
+        self._loaded = LoadedModel(model, None, _SERVES_SINGLES, device=device, precision=precision, **settings)
 
     @overload
     def caption(self, images: ImageLike) -> Caption: ...  # type: ignore[overload-overlap]

@@ -34,6 +34,7 @@ class LoadedModel:
         self,
         model: files.PathLike | Sequence[files.PathLike] | None,
         topics: files.PathLike | None = None,
+        serves_singles: bool = False,
         /,
         *,
         device: str | None = None,
@@ -57,7 +58,8 @@ class LoadedModel:
         self._is_prompted = bool(chosen.prompted)
         device = device or devices[0 if self.spec.needs.uses_gpu else -1]
         precision = self.spec.precision_on(torch.device(device).type)
-        self.predictor = self.spec.build(DeviceConfig(device, precision, torch.get_num_threads()))
+        config = DeviceConfig(device, precision, torch.get_num_threads(), serves_singles=serves_singles)
+        self.predictor = self.spec.build(config)
         self._options = self.spec.inputs.decode_options(BatchSettings().max_pixels)
 
     def caption(self, images: Sequence[Any], columns: Mapping[str, Sequence[Any]]) -> list[Caption | InputError]:

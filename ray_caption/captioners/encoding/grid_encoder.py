@@ -23,15 +23,17 @@ def grid_encoder(source: BackboneFiles, device_config: DeviceConfig, calibration
     """The fastest way that works here."""
     device, size = torch.device(device_config.device), source.spec.preprocessing.size
     on_cpu = device.type == "cpu"
+    singles = on_cpu and device_config.serves_singles
     dtype = torch.float32 if on_cpu else float_type(device_config.precision, device)
 
     if on_cpu or device_config.compile:
         try:
             if on_cpu:
-                fast = compile_backbone(source, device_config.precision, device_config.threads, calibration)
+                fast = compile_backbone(source, device_config.precision, device_config.threads, calibration, singles)
             else:
                 fast = torch_encoder(source, device, dtype, compiled=True)
-            fast(np.zeros((2, size, size, 3), np.uint8))  # Compilers put off much until the first call.
+            # Compilers put off much until the first call.
+            fast(np.zeros((1 if singles else 2, size, size, 3), np.uint8))
             return fast
         except RayCaptionError:
             raise

@@ -1,6 +1,7 @@
 """The backbone on a CPU, through OpenVINO."""
 
 import fcntl
+import functools
 import math
 import os
 import sys
@@ -29,8 +30,9 @@ _GRAPH_VERSION = 4  # Raise it when `Backbone` or `quantise` computes something 
 
 
 def compile_backbone(
-    source: BackboneFiles, precision: str, threads: int, calibration: bytes | None
+    source: BackboneFiles, precision: str, threads: int, calibration: bytes | None, serves_singles: bool = False
 ) -> Callable[[NDArray[np.uint8]], Features]:
+    """Each form is compiled when it is first needed. With `serves_singles`, a lone image has its own, and no padding."""
     openvino = import_openvino()
     core, calibration = openvino.Core(), calibration if precision == "int8" else None
     if precision == "bfloat16" and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
@@ -47,33 +49,45 @@ def compile_backbone(
     recipe = [_GRAPH_VERSION, openvino.get_version(), source.spec.identity(), calibration and calibration.hex()]
     # A compiled form fits one kind of processor, and a cluster's nodes may share a home.
     processor = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
-    cached = f"{fingerprint(*recipe, floats, processor, _largest_weight())}.openvino"
+    step = _images_at_once(source.spec.preprocessing.size)
 
-    def from_cache() -> Any:
-        data = read_cached(cached)
-        with suppress(RuntimeError):
-            return data and core.import_model(data, "CPU", options)
+    @functools.cache
+    def request_for(images: int) -> Any:
+        """A fixed shape compiles to faster code than a free one."""
+        cached = f"{fingerprint(*recipe, floats, processor, _largest_weight(), images)}.openvino"
 
-    compiled = from_cache()
-    if compiled is None:
-        with _one_at_a_time(cache_folder()):
-            compiled = from_cache()
-            if compiled is None:
-                log.info("Compiling the backbone for this processor. That is done once, and can take a minute.")
-                compiled = core.compile_model(_convert(source, calibration), "CPU", options)
-                write_cached(cached, compiled.export_model().getvalue())
-    request, step = compiled.create_infer_request(), compiled.input().shape[0]
+        def from_cache() -> Any:
+            data = read_cached(cached)
+            with suppress(RuntimeError):
+                return data and core.import_model(data, "CPU", options)
 
-    def run(pixels: NDArray[np.uint8]) -> Features:
-        whole = pixels if len(pixels) == step else np.resize(pixels, (step, *pixels.shape[1:]))
-        outputs = request.infer([whole], share_outputs=True).to_tuple()
+        compiled = from_cache()
+        if compiled is None:
+            with _one_at_a_time(cache_folder()):
+                compiled = from_cache()
+                if compiled is None:
+                    log.info("Compiling the backbone for this processor. That is done once, and can take a minute.")
+                    compiled = core.compile_model(_convert(source, calibration, images), "CPU", options)
+                    write_cached(cached, compiled.export_model().getvalue())
+        return compiled.create_infer_request()
+
+    def run(pixels: NDArray[np.uint8], images: int) -> Features:
+        whole = pixels if len(pixels) == images else np.resize(pixels, (images, *pixels.shape[1:]))
+        outputs = request_for(images).infer([whole], share_outputs=True).to_tuple()
         return Features(*(torch.from_numpy(output[: len(pixels)]) for output in outputs)).half()
 
     def encode(pixels: NDArray[np.uint8]) -> Features:
-        parts = [run(pixels[start : start + step]) for start in range(0, len(pixels), step)]
+        if serves_singles and len(pixels) == 1:
+            return run(pixels, 1)
+        parts = [run(pixels[start : start + step], step) for start in range(0, len(pixels), step)]
         return Features(*map(torch.cat, zip(*parts, strict=True)))
 
     return encode
+
+
+def _images_at_once(size: int) -> int:
+    """A power of two, as batches are. Any other number would pad each batch's last run."""
+    return min(2 ** max(0, round(math.log2(_PIXELS_AT_ONCE / size**2))), _MAX_IMAGES_AT_ONCE)
 
 
 @contextmanager
@@ -100,19 +114,17 @@ def _largest_weight() -> int:
     return FULL_WEIGHT if cpu_has_vnni() else SAFE_WEIGHT
 
 
-def _convert(source: BackboneFiles, calibration: bytes | None) -> Any:
+def _convert(source: BackboneFiles, calibration: bytes | None, images: int) -> Any:
     network: nn.Module = Backbone(source)
     if calibration:
         _use_sigmoid_gelu(network)
         network = quantise(network, calibration, _largest_weight())
         if not cpu_has_vnni():
             linear_layers_as_convolutions(network)
-    # A fixed shape compiles to faster code than a free one.
     size = source.spec.preprocessing.size
-    shape = [max(1, min(_PIXELS_AT_ONCE // size**2, _MAX_IMAGES_AT_ONCE)), size, size, 3]
     with warnings.catch_warnings(action="ignore"):
-        example = torch.zeros(shape, dtype=torch.uint8)
-        return import_openvino().convert_model(network, example_input=example, input=shape)
+        example = torch.zeros(images, size, size, 3, dtype=torch.uint8)
+        return import_openvino().convert_model(network, example_input=example, input=list(example.shape))
 
 
 def _use_sigmoid_gelu(network: nn.Module) -> None:
