@@ -103,6 +103,8 @@ def report_queries(output: Path, texts: list[str]) -> None:
     ours = [seconds(ray_caption.search, output, text) for text in texts]
     ours, theirs = np.median(ours), np.median(theirs)
     print(f"  A warm `search`: {1000 * ours:.1f} ms. The scan: {1000 * theirs:.1f} ms. Ratio: {ours / theirs:.3f}")
+    fresh = np.median([seconds(ray_caption.search, output, f"{text} {time.time_ns() % 10**6}") for text in texts[:9]])
+    print(f"  With a text that must first be encoded, which the scan would need too: {1000 * fresh:.0f} ms")
     print(f"  Before the bonus for words, it has {found / len(texts) / 10:.1%} of the scan's top ten", flush=True)
 
 

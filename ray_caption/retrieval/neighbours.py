@@ -8,7 +8,7 @@ import numpy as np
 from ray_caption.retrieval.vectors import Floats, Places, Vectors, principal_axes
 
 _DIMENSIONS, _SAMPLE = 128, 20_000
-_CELL_ROWS, _LEVELS, _CELLS_EACH = 256, 2, 2
+_CELL_ROWS, _LEVELS, _CELLS_EACH = 256, 2, 3
 _MOST_CELL_ROWS = 8 * _CELL_ROWS
 _NEIGHBOURS = 4
 _KMEANS_STEPS, _KMEANS_ROWS_EACH = 5, 32

@@ -1,5 +1,6 @@
 """An output's embeddings, as the index keeps them: one byte for each number, in a file for each part."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from ray_caption.storage import files
 
 Floats = NDArray[np.float32]
 Places = NDArray[np.intp]
+_FEW_ROWS = 64
+"""Of a part, one row in so many."""
 
 
 def embeddings_of(rows: pa.Table, recipe: Recipe) -> tuple[Places, Floats]:
@@ -46,18 +49,30 @@ class PartVectors(NamedTuple):
     lowest: Floats
     step: Floats
     steps: NDArray[np.uint8]
+    path: str
 
     @staticmethod
     def save(folder: Path, name: str, vectors: Floats) -> None:
         lowest = vectors.min(axis=0)
         step = np.maximum((vectors.max(axis=0) - lowest) / 255, 1e-9)
         save_array(folder / f"{name}.range.npy", np.stack([lowest, step]))
-        save_array(folder / f"{name}.steps.npy", np.rint((vectors - lowest) / step).astype(np.uint8))
+        save_array(folder / f"{name}.steps.npy", np.rint((vectors - lowest) / step).astype(np.uint8, "C"))
 
     @classmethod
     def load(cls, folder: Path, name: str) -> "PartVectors":
         lowest, step = np.load(folder / f"{name}.range.npy")
-        return cls(name, lowest, step, map_array(folder / f"{name}.steps.npy"))
+        path = folder / f"{name}.steps.npy"
+        return cls(name, lowest, step, map_array(path), str(path))
+
+    def steps_of(self, rows: Places) -> NDArray[np.uint8]:
+        """A few rows are read singly. Through the map, each would bring 64 KB of its neighbours into memory."""
+        if len(rows) > len(self.steps) // _FEW_ROWS:
+            return self.steps[rows]
+        width = self.steps.shape[1]
+        with open(self.path, "rb", buffering=0) as file:
+            first = file.seek(-self.steps.nbytes, os.SEEK_END)
+            data = b"".join([os.pread(file.fileno(), width, first + row * width) for row in rows.tolist()])
+        return np.frombuffer(data, np.uint8).reshape(-1, width)
 
     def read(self, rows: slice = slice(None)) -> Floats:
         return self.lowest + self.step * self.steps[rows].astype(np.float32)
@@ -81,7 +96,7 @@ class Vectors:
         rows = places - np.repeat(self.starts[:-1], np.diff(cuts))
         for part, own_weights, first, last in zip(self.parts, weights, cuts, cuts[1:], strict=False):
             if last > first:
-                cosines[first:last] += part.steps[rows[first:last]].astype(np.float32) @ own_weights
+                cosines[first:last] += part.steps_of(rows[first:last]).astype(np.float32) @ own_weights
         return cosines
 
 

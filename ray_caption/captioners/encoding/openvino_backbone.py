@@ -32,7 +32,7 @@ _GRAPH_VERSION = 4  # Raise it when `Backbone` or `quantise` computes something 
 def compile_backbone(
     source: BackboneFiles, precision: str, threads: int, calibration: bytes | None, serves_singles: bool = False
 ) -> Callable[[NDArray[np.uint8]], Features]:
-    """Each form is compiled when it is first needed. With `serves_singles`, a lone image has its own, and no padding."""
+    """Each form is compiled when it is first needed. With `serves_singles`, a lone image has one of its own."""
     openvino = import_openvino()
     core, calibration = openvino.Core(), calibration if precision == "int8" else None
     if precision == "bfloat16" and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
