@@ -42,7 +42,7 @@ class EagerCaptioner:
         return {"caption": [best for best, *_ in self.model.texts(decoded, DecodingSettings())]}
 
 
-def ray_recipe(folder: str, batch_size: int) -> float:
+def ray_recipe(folder: str, batch_size: int, is_timed: bool = True) -> float:
     import ray.data
 
     from ray_caption.distributed.cluster.ray_logging import quiet_context
@@ -60,7 +60,34 @@ def ray_recipe(folder: str, batch_size: int) -> float:
         captions = images.map_batches(EagerCaptioner, fn_constructor_args=(1,), batch_size=batch_size, **pool)
         for batch in captions.iter_batches(batch_size=None, prefetch_batches=0):
             clock.add(len(batch["caption"]))
-    return clock.rate()
+    return _rate(clock, folder, is_timed)
+
+
+def daft_recipe(folder: str, batch_size: int, is_timed: bool = True) -> float:
+    """Daft's own engine reads, decodes and resizes. A process for each core runs the model."""
+    os.environ["DO_NOT_TRACK"] = "1"  # Daft reports each import to its makers.
+    import daft
+
+    @daft.cls(max_concurrency=CORES, use_process=True)
+    class InDaft:
+        def __init__(self) -> None:
+            self.captioner = EagerCaptioner(1)
+
+        @daft.method.batch(return_dtype=daft.DataType.string(), batch_size=batch_size)
+        def caption(self, images: daft.Series) -> list[str]:
+            return self.captioner({"image": np.stack(images.to_pylist())})["caption"]
+
+    clock, photos = Clock(), daft.from_glob_path(f"{folder}/*")
+    pixels = daft.col("path").download().decode_image(mode="RGB").resize(*SIZE)
+    for batch in photos.select(InDaft().caption(pixels).alias("caption")).to_arrow_iter():
+        clock.add(len(batch))
+    return _rate(clock, folder, is_timed)
+
+
+def _rate(clock: Clock, folder: str, is_timed: bool) -> float:
+    """A short job has no steady state, and is timed from outside."""
+    assert clock.marks[-1][1] == len(os.listdir(folder))
+    return clock.rate() if is_timed else 0
 
 
 class Photos:
@@ -81,6 +108,14 @@ def data_loader(folder: str, batch_size: int, loaders: int) -> float:
     for pixels in DataLoader(Photos(folder), batch_size, num_workers=loaders):
         clock.add(len(captioner({"image": pixels.numpy()})["caption"]))
     return clock.rate()
+
+
+def feature_loop(folder: str, batch_size: int) -> None:
+    from torch.utils.data import DataLoader
+
+    encode = EagerCaptioner(CORES).encode
+    for pixels in DataLoader(Photos(folder), batch_size):
+        encode(pixels.numpy())
 
 
 def backbone_alone(folder: str, seconds: float) -> float:

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import faiss
 import numpy as np
 import pyarrow as pa
 
@@ -105,6 +106,11 @@ def report_queries(output: Path, texts: list[str]) -> None:
     print(f"  A warm `search`: {1000 * ours:.1f} ms. The scan: {1000 * theirs:.1f} ms. Ratio: {ours / theirs:.3f}")
     fresh = np.median([seconds(ray_caption.search, output, f"{text} {time.time_ns() % 10**6}") for text in texts[:9]])
     print(f"  With a text that must first be encoded, which the scan would need too: {1000 * fresh:.0f} ms")
+    flat = faiss.IndexFlatIP(vectors.shape[1])
+    flat.add(vectors)
+    print(
+        f"  Against FAISS's flat index: {ours / np.median([seconds(flat.search, query[None], 10) for _ in texts]):.3f}"
+    )
     print(f"  Before the bonus for words, it has {found / len(texts) / 10:.1%} of the scan's top ten", flush=True)
 
 

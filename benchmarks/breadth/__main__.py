@@ -5,6 +5,7 @@ python -m benchmarks.breadth join --size 10000000 --rounds 1
 
 It needs the extras `dev` and `bench`, and the programs exiftool, java and img2dataset on the PATH. img2dataset wants
 an older webdataset than the tests do, so give it an environment of its own: `pipx install img2dataset`.
+Daft wants an older pyarrow: `pip install --target DIR daft`, and name DIR in BENCHMARK_DAFT.
 """
 
 import argparse
@@ -13,10 +14,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.breadth import annotations, photos, planning, tables
+from benchmarks.breadth import annotations, models, photos, planning, tables
 from benchmarks.breadth.contest import Case, Usage
 
-CASES = {case.name: case for family in (tables, planning, annotations, photos) for case in family.CASES}
+CASES = {case.name: case for family in (tables, planning, annotations, photos, models) for case in family.CASES}
 _HEADINGS = ("Feature", "Size", "Peer", "Our seconds", "Ours / peer", "The same in CPU time", "Our peak, MB")
 
 
