@@ -148,3 +148,13 @@ def test_a_local_model_is_held_to_one_sentence(text, fits, tmp_path):
         )
 
     assert allows(False) and allows(True) == fits
+
+
+@pytest.mark.parametrize(("words", "is_ended"), [(["ball"] * 200, True), (list(map(str, range(100))), False)])
+def test_a_reply_that_only_repeats_itself_is_ended(words, is_ended, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(write_family(tmp_path, vlm_families.qwen))
+    tokens = tokenizer.encode('{"caption": "' + " ".join(words), add_special_tokens=False)
+    schema, end = ReplySchema({"properties": {"caption": {"type": "string"}}}), tokenizer.eos_token_id
+    constrain, logits = JsonGrammar(schema, tokenizer, {end}, False).for_batch(), torch.zeros(1, len(tokenizer))
+    allowed = (constrain(torch.tensor([[0, *tokens[:place]]]), logits)[0].isfinite() for place in range(len(tokens)))
+    assert any(each.nonzero().flatten().tolist() == [end] for each in allowed) == is_ended
