@@ -31,7 +31,7 @@ PROMPTS = [
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset", type=Path)
-    parser.add_argument("--images", type=int, default=40)
+    parser.add_argument("--images", type=int, default=80)
     asked = parser.parse_args()
     photos = [each for each in json.loads(asked.dataset.read_text())["images"] if each["split"] == "val"]
     paths = [asked.dataset.parent / each["filepath"] / each["filename"] for each in photos]
@@ -50,15 +50,23 @@ def main() -> None:
     answer, options = spec.answerer(DeviceConfig("cpu", "auto")), spec.inputs.decode_options(10**9)
     jpegs, untold = [convert(Image.open(paths[place]), options) for place in doubtful], set()
     rows = [{"keywords": ", ".join(first[place].keywords), "caption": first[place].text} for place in doubtful]
+    wrong_keywords = [
+        {tokenize(word)[-1] for word in first[place].keywords}.difference(
+            *(tokenize(each["raw"]) for each in photos[place]["sentences"])
+        )
+        for place in doubtful
+    ]
     for prompt in PROMPTS:
         texts = []
         for start in range(0, len(rows), 8):
             replies = answer(jpegs[start : start + 8], [fill_prompt(prompt, row) for row in rows[start : start + 8]])
             texts += [reply.caption.text if reply.caption else "" for reply in replies]
         right = named(texts)
+        repeated = sum(bool(wrong & set(tokenize(text))) for wrong, text in zip(wrong_keywords, texts, strict=True))
         untold = right if prompt == DEFAULT_PROMPT else untold
         print(
-            f"{prompt!r}: {len(right)} ({len(right - untold)} gained, {len(untold - right)} lost)",
+            f"{prompt!r}: {len(right)} ({len(right - untold)} gained, {len(untold - right)} lost). "
+            f"{repeated} have a keyword that no reference has",
             *texts[:5],
             sep="\n  ",
             flush=True,

@@ -88,7 +88,7 @@ def _paragraphs(model: StoredModel, findings: Findings) -> Iterator[str]:
 
 def _changes(described: ModelDescription, findings: Findings) -> Iterator[str]:
     if findings.cider_at_start is None or described.cider is None:
-        yield "- What it gained is unknown, as there were no validation images."
+        yield "- What it gained was not measured."
     else:
         yield f"- Validation CIDEr went from the start's {findings.cider_at_start:.3f} to {described.cider:.3f}."
     if findings.share_kept is None:

@@ -33,7 +33,7 @@ from ray_caption.storage.local_cache import cache_folder
 if TYPE_CHECKING:
     from ray_caption.retrieval.shortlist import Shortlist
 
-_LAYOUT = 1
+_LAYOUT = 2
 """Raise it when the index's files change, and every index is built anew."""
 _MOST_SCANNED = 50_000
 _KEPT_SECONDS = 30 * 24 * 3600
@@ -63,6 +63,8 @@ def open_index(output: files.PathLike) -> Iterator["Index"]:
         fcntl.flock(lock, fcntl.LOCK_EX)
         own_files = tuple(info for info in files.walk(folder, lambda path, error: None, depth=0) if _matters(info))
         state = _State(own_files, tuple(files.list_names(files.join(folder, JOURNAL_FOLDER))))
+        if not (cache / _DATABASE).exists():  # Someone may have deleted it under this process.
+            _load.cache_clear()
         try:
             yield _load(folder, cache, state)
         except (sqlite3.DatabaseError, _DamagedError) as error:
@@ -147,12 +149,13 @@ class Index:
             return
         if _space_of(Recipe.load(files.join(table.folder, RECIPE_FILE))) != self._space:
             raise TemporaryError(f"A job has just changed the model or the settings of {table.folder}. Try again.")
+        uncaptioned = rows["uri"].filter(rows["caption"].is_null()).to_pylist()  # A person may caption them later.
         rows = rows.filter(rows["caption"].is_valid())
         places, vectors = embeddings_of(rows, self.recipe)
         if len(places):
             PartVectors.save(self._cache, name, vectors)
         order = np.concatenate([places, np.setdiff1d(np.arange(len(rows)), places)])
-        self.texts.add_part(name, rows.select(columns).take(order), len(places))
+        self.texts.add_part(name, rows.select(columns).take(order), len(places), uncaptioned)
 
     def _delete_unused(self, parts: set[str]) -> None:
         """This index's files for earlier parts and quantisers, and the indexes of outputs that nobody searches."""

@@ -20,6 +20,7 @@ _FILLER = re.compile(r"an?|the|of|in|on|at|to|for|by|with|and|or|is|are|some|(ph
 _TABLES = """
 CREATE TABLE IF NOT EXISTS parts (number INTEGER PRIMARY KEY, name TEXT UNIQUE, rows INTEGER, vectors INTEGER);
 CREATE TABLE IF NOT EXISTS corrections (uri TEXT PRIMARY KEY, time INTEGER);
+CREATE TABLE IF NOT EXISTS uncaptioned (uri TEXT, part INTEGER);
 CREATE VIRTUAL TABLE IF NOT EXISTS rows USING fts5(
     uri UNINDEXED, by_model, by_person, keywords, tokenize = 'porter unicode61 remove_diacritics 2'
 );
@@ -45,12 +46,15 @@ class Texts:
     def parts(self) -> list[IndexedPart]:
         return list(map(IndexedPart._make, self._database.execute("SELECT * FROM parts ORDER BY number")))
 
-    def add_part(self, name: str, rows: pa.Table, vectors: int) -> None:
+    def add_part(self, name: str, rows: pa.Table, vectors: int, uncaptioned: list[str]) -> None:
         captions, by_person = rows["caption"], is_by_person(rows)
         columns = [rows["uri"], pc.if_else(by_person, None, captions), pc.if_else(by_person, captions, None)]
         with self._database as database:
             added = database.execute("INSERT INTO parts VALUES (NULL, ?, ?, ?)", [name, len(rows), vectors])
             first = (added.lastrowid or 0) << ROW_BITS
+            database.executemany(
+                "INSERT INTO uncaptioned VALUES (?, ?)", ((uri, added.lastrowid) for uri in uncaptioned)
+            )
             database.executemany(
                 "INSERT INTO rows (rowid, uri, by_model, by_person, keywords) VALUES (?, ?, ?, ?, ?)",
                 zip(
@@ -65,6 +69,7 @@ class Texts:
         with self._database as database:
             for number in numbers:
                 database.execute("DELETE FROM parts WHERE number = ?", [number])
+                database.execute("DELETE FROM uncaptioned WHERE part = ?", [number])
                 ids = [number << ROW_BITS, (number + 1) << ROW_BITS]
                 database.execute("DELETE FROM rows WHERE rowid >= ? AND rowid < ?", ids)
 
@@ -72,7 +77,8 @@ class Texts:
         """A correction shows before any part holds it. `times` has each one's, by its `uri`."""
         changed = {uri for uri, _ in set(self._database.execute("SELECT * FROM corrections")) ^ times.items()}
         if changed:
-            query = f"SELECT DISTINCT rowid >> {ROW_BITS} FROM rows WHERE uri IN (SELECT value FROM json_each(?))"
+            every = f"SELECT uri, rowid >> {ROW_BITS} AS part FROM rows UNION ALL SELECT uri, part FROM uncaptioned"
+            query = f"SELECT DISTINCT part FROM ({every}) WHERE uri IN (SELECT value FROM json_each(?))"
             self.drop_parts([number for (number,) in self._database.execute(query, [json.dumps(list(changed))])])
             with self._database as database:
                 database.execute("DELETE FROM corrections")

@@ -83,7 +83,7 @@ def correct(
     """
     rows_table, _ = open_output(files.resolve_writable(output))
     path, summary = files.resolve(table), CorrectionSummary()
-    datasets = read_datasets(path, Columns(image_column, caption_column))
+    datasets = read_datasets(path, Columns(image_column, caption_column, prefers_generated=True))
     homes = [each.path if files.is_folder(each.path) else files.parent(each.path) for each in datasets]
     finders = [RowFinder(map(_name, each.images), home) for each, home in zip(datasets, homes, strict=True)]
     rows, said = _rows_named(rows_table, finders), defaultdict[str, list[AnnotatedImage]](list)

@@ -135,5 +135,6 @@ def keep_model(trials: Trials, best: Trial, run_on_worker: RunOnWorker) -> Model
             "No trial beats the start, %s (CIDEr %.3f), so its weights are kept.", start, model.description.cider
         )
     model.save(target)
-    finish_model(trials.workdir, replace(trials.task(best.values), folder=trials.folder), run_on_worker)
+    task = trials.task(best.values, best.number)
+    finish_model(trials.workdir, replace(task, folder=trials.folder), run_on_worker, trained_in=task.folder)
     return model.description

@@ -216,6 +216,20 @@ def test_of_an_edited_export_only_the_edits_count(join, caption, photos, out, tm
     assert by_people(out) == {"1": OURS, "2": "made after the export", "3": "this one too"}
 
 
+@pytest.mark.parametrize("joins", [1, 2])
+def test_a_catalogues_own_captions_do_not_pass_for_edits(joins, photos, out, tmp_path):
+    sheet = tmp_path / "catalogue.csv"
+    pd.DataFrame({"path": sorted(photos.iterdir()), "caption": "the shop's text"}).to_csv(sheet, index=False)
+    for number in range(joins):
+        ray_caption.export(out, dest=tmp_path / f"{number}.csv", join=sheet)
+        sheet = tmp_path / f"{number}.csv"
+    rows = pd.read_csv(sheet)
+    rows.loc[1, "generated_" * joins + "caption"] = OURS
+    rows.to_csv(sheet, index=False)
+    assert ray_caption.correct(out, sheet).corrected == 1
+    assert by_people(out) == {"1": OURS}
+
+
 def test_an_export_from_before_an_upgrade_does_not_pass_for_peoples_captions(caption, photos, out, tmp_path):
     set_captions(out, dict.fromkeys(os.listdir(photos), "what the first model wrote"))
     ray_caption.export(out, dest=tmp_path / "sheet.csv")

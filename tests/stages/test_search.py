@@ -130,6 +130,21 @@ def test_a_persons_words_count_at_once_even_while_a_job_has_the_output(out):
     assert after[before[5]["uri"]]["score"] == pytest.approx(before[5]["score"] + 0.2)
 
 
+def test_a_persons_caption_of_an_unreadable_photo_is_found_at_once(out):
+    from ray_caption.storage import lock
+
+    assert "bad" not in names(search(out, "zanzibar", top=100))
+    with lock.hold(str(out)):
+        correct(out, {"bad.jpg": "Zanzibar"})
+        assert "bad" in names(search(out, "zanzibar", top=100))
+
+
+def test_the_index_may_be_deleted_under_a_living_process(out, cache):
+    expected = search(out, "x")
+    shutil.rmtree(cache)
+    assert search(out, "x") == expected and list(cache.rglob("*.steps.npy"))
+
+
 def test_the_index_follows_the_rows_and_reads_only_changed_parts(model, tmp_path, monkeypatch, cache):
     photos, out, read, add = tmp_path / "photos", tmp_path / "out", [], Index._add_part
     monkeypatch.setattr(Index, "_add_part", lambda *arguments: read.append(1) or add(*arguments))

@@ -2,10 +2,12 @@
 
 import csv
 import re
+import shutil
 
 import pytest
 
 import ray_caption
+from ray_caption.artifacts import model_folder
 from ray_caption.artifacts.model_folder import load_model
 from tests.support import local
 from tests.support.scenes import write_dataset, write_photos
@@ -33,7 +35,9 @@ def teach(start, tmp_path, work):
         local.extract(work, model=start)
         if settings.pop("after_topics", False):
             local.topics(work, folds=1)
-        return local.train(work, start_from=start, **{"epochs": 20, "patience": 20, "learning_rate": 0.02} | settings)
+        return local.train(
+            work, **{"start_from": start, "epochs": 20, "patience": 20, "learning_rate": 0.02} | settings
+        )
 
     return run
 
@@ -83,3 +87,19 @@ def test_a_stopped_run_resumes_to_the_same_model(teach):
     with pytest.raises(KeyboardInterrupt):
         teach(executor=local.Watched(stop), **settings)
     assert load_model(teach(**settings).model).id == load_model(teach(name="whole", **settings).model).id
+
+
+def test_a_run_whose_bundled_start_was_replaced_still_finishes(start, teach, tmp_path, monkeypatch):
+    def stop(step, steps):
+        if step == 5:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(model_folder, "_BUNDLED", tmp_path / "bundled")
+    shutil.copytree(start, tmp_path / "bundled/tiny")
+    other = teach("a ship on the sea", name="other", epochs=3).model
+    settings = {"start_from": "tiny", "epochs": 4, "checkpoint_minutes": 0}
+    with pytest.raises(KeyboardInterrupt):
+        teach(executor=local.Watched(stop), **settings)
+    shutil.copytree(other, tmp_path / "bundled/tiny", dirs_exist_ok=True)
+    model = load_model(teach(**settings).model)
+    assert model.confidence and model.description.started_from.id == load_model(start).id

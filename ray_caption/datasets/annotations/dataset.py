@@ -49,6 +49,8 @@ class Columns(NamedTuple):
 
     image: str | None = None
     caption: str | None = None
+    prefers_generated: bool = False
+    """In a table that `export --join` wrote, the captions are those that it added, and not the table's own."""
 
 
 def id_text(value: Any) -> str:

@@ -25,7 +25,8 @@ _IMAGE_NAMES = re.compile(r"(image|img|photo|picture|pic)(name|file|filename|pat
 _CAPTION_NAMES = "captionstr text comment sentence description alt alttext raw txt prompt label annotation"
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _SPLIT_NAMES = ("split", "set", "subset", "partition")
-_EXPORT_MARKS = ("generated_caption_model_id", "caption_model_id", "run_id")
+_EXPORT_MARKS = (*(f"{'generated_' * joins}caption_model_id" for joins in (3, 2, 1, 0)), "run_id")
+_GENERATED_MARK = re.compile(r"(generated_)+caption_model_id")
 _CHAT_KEYS = ("conversations", "messages")
 _IS_CHAT = "_is_chat"
 """A key that marks the rows that were made from chats."""
@@ -63,6 +64,9 @@ def find_image_column(names: Sequence[str], given: Columns) -> str | None:
 
 def find_caption_columns(names: Sequence[str], given: Columns) -> list[list[str]]:
     """The candidates. Each is a column, or a numbered family such as caption_1 to caption_5."""
+    if given.prefers_generated and not given.caption and (marks := list(filter(_GENERATED_MARK.fullmatch, names))):
+        generated = max(marks, key=len).removesuffix("_model_id")
+        return [[generated]] if generated in names else []
     families = [
         [name for name in names if re.fullmatch(rf"(image|img|photo)?{re.escape(stem)}s?\d*", plain_name(name))]
         for stem in ([plain_name(given.caption)] if given.caption else ["caption", *_CAPTION_NAMES.split()])

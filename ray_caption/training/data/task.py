@@ -43,3 +43,8 @@ class TrainingTask:
     """Each image's name in that list, for a model that copies names."""
     until: int | None = None
     """Pause after this epoch."""
+
+    @property
+    def replays_a_stand_in(self) -> bool:
+        """The bundled start was replaced. Of `replayed`'s confidence, only the clusters then fit its weights."""
+        return self.replayed is not None and self.initial is None

@@ -32,11 +32,12 @@ def fit_confidence(stored: StoredModel, task: TrainingTask) -> bytes:
     training = task.training[: _MAX_PHOTOS if reader.reads_photos else _MAX_STORED_IMAGES]
     pooled = torch.cat([grids.mean(dim=1) for _, grids in reader.batches(training)])
     # What was replayed is still known, so the start's estimate goes on holding there.
-    replay = Replay.of(task, torch.device("cpu")) if task.run.train.replay and not reader.reads_photos else None
+    replay = Replay.of(task, torch.device("cpu")) if task.run.train.replay else None
     mean = replay.confidence.mean if replay else pooled.mean(dim=0)
     centroids, surprisal = _cluster(F.normalize(pooled - mean)), _word_surprisal(model, task, training)
     if replay:
-        centroids = torch.cat([centroids, replay.centroids])[: 2 * _MAX_CLUSTERS]
+        centroids = torch.cat([centroids, replay.confidence.centroids])[: 2 * _MAX_CLUSTERS]
+    if replay and not task.replays_a_stand_in:
         inherited = replay.confidence.word_surprisal[: len(replay.start.vocabulary)]
         surprisal[: len(inherited)] = inherited
     known = {"mean": mean, "centroids": centroids.half(), "word_surprisal": surprisal}
@@ -44,10 +45,10 @@ def fit_confidence(stored: StoredModel, task: TrainingTask) -> bytes:
     labels = (ciders >= FITTING_CIDER).float()
     low, high = signals[:, 0].quantile(torch.tensor(_UNFAMILIAR_SHARES))
     familiar = torch.stack([torch.minimum(low, high - 0.05), high])  # A few images can give two equal quantiles.
-    if replay:
-        more_signals, more_labels = _judged_by_the_start(model, Confidence(known), replay)
+    familiar = replay.confidence.familiar if replay else familiar
+    if replay and not task.replays_a_stand_in:
+        more_signals, more_labels = _judged_by_the_start(model, Confidence(known), replay, not reader.reads_photos)
         signals, labels = torch.cat([signals, more_signals]), torch.cat([labels, more_labels])
-        familiar = replay.confidence.familiar
     weights, bias = _logistic_regression(signals, labels)
     return Confidence(known | {"weights": weights, "bias": bias, "familiar": familiar}).to_bytes()
 
@@ -59,11 +60,13 @@ def _signals(
     return confidence.signals(grids, decoded.found, seen, model.agreement(decoded)).nan_to_num(neginf=0)
 
 
-def _judged_by_the_start(model: CaptioningModel, confidence: Confidence, replay: Replay) -> tuple[Tensor, Tensor]:
+def _judged_by_the_start(
+    model: CaptioningModel, confidence: Confidence, replay: Replay, is_frozen: bool
+) -> tuple[Tensor, Tensor]:
     """The signals of made-up images, each with the start's probability that its own caption fits."""
     signals, labels = [], []
     for grids, before, after in replay.side_by_side(model):
-        signals.append(_signals(model, confidence, grids, after, True))
+        signals.append(_signals(model, confidence, grids, after, is_frozen))
         labels.append(replay.confidence.undamped(_signals(replay.start, replay.confidence, grids, before, True)))
     return torch.cat(signals), torch.cat(labels)
 

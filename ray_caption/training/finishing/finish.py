@@ -15,8 +15,10 @@ from ray_caption.training.loop.replay import share_kept
 from ray_caption.training.runs.resume import place_phases, stored_run
 
 
-def finish_model(workdir: WorkDir, task: TrainingTask, run_on_worker: RunOnWorker) -> None:
-    """Add whatever the model in the task's folder still lacks."""
+def finish_model(
+    workdir: WorkDir, task: TrainingTask, run_on_worker: RunOnWorker, trained_in: str | None = None
+) -> None:
+    """Add whatever the model in the task's folder still lacks. `trained_in` is its run's folder, if that is another."""
     folder = files.join(task.folder, MODEL_FOLDER)
     model = load_model(folder)
     if not model.tuned_backbone():
@@ -27,7 +29,7 @@ def finish_model(workdir: WorkDir, task: TrainingTask, run_on_worker: RunOnWorke
         confidence = run_on_worker(functools.partial(fit_confidence, model, task))
         files.write_bytes(files.join(folder, CONFIDENCE_FILE), confidence)
     if not has_card(folder, model):
-        first_run = stored_run(place_phases(task.folder, task.run.train)[0])
-        can_compare = task.replayed and not (model.tuned_backbone() or model.description.is_its_start)
-        kept = run_on_worker(functools.partial(share_kept, model, task)) if can_compare else None
+        first_run = stored_run(place_phases(trained_in or task.folder, task.run.train)[0])
+        can_compare = not (task.replays_a_stand_in or model.tuned_backbone() or model.description.is_its_start)
+        kept = run_on_worker(functools.partial(share_kept, model, task)) if task.replayed and can_compare else None
         write_card(folder, model, Findings(len(task.validation), first_run.cider_at_start if first_run else None, kept))
