@@ -198,14 +198,16 @@ class Listing:
         """The wanted entries get their versions, and each file's `uri` is spelled as the file system spells it."""
         uris = batch["uri"].filter(wanted).to_pylist()
         # Most entries of a large list are local files that are just where it says.
-        found: list[_Found | None] = [_stat_quietly(uri) if uri[0] == "/" else None for uri in uris]
-        others = [place for place, info in enumerate(found) if info is None]
-        if others:
-            entries = batch.filter(wanted).take(others)
-            for place, info in zip(others, self._look_up_others(entries, known), strict=True):
-                found[place] = info
-        paths, sizes, versions, stamps = zip(*(info or (None,) * 4 for info in found), strict=True)
-        for name, values in {"uri": paths, "_size": sizes, "source_version": versions, STAMP: stamps}.items():
+        facts = local.stat_many(uris)
+        sizes, versions, stamps = facts[0::3], facts[1::3], facts[2::3]
+        columns: dict[str, Sequence[object]] = {"_size": sizes, "source_version": versions, STAMP: stamps}
+        if None in versions:
+            others = [place for place, version in enumerate(versions) if version is None]
+            for place, info in zip(others, self._look_up_others(batch.filter(wanted).take(others), known), strict=True):
+                if info:
+                    uris[place], sizes[place], versions[place], stamps[place] = info
+            columns["uri"] = uris
+        for name, values in columns.items():
             old = batch[name].combine_chunks()
             new = pc.coalesce(pc.replace_with_mask(old, wanted, pa.array(values, old.type)), old)
             batch = batch.set_column(batch.column_names.index(name), name, new)
@@ -239,13 +241,6 @@ class Listing:
 
         with closing(Downloader(self.urls)) as downloader, ThreadPoolExecutor(32) as pool:
             return list(pool.map(version, listed_names(entries)))
-
-
-def _stat_quietly(path: str) -> FileInfo | None:
-    try:
-        return local.stat(path)
-    except (OSError, ValueError):  # `look_up` then deals with it.
-        return None
 
 
 def look_up(uris: Sequence[str], respell: Respeller | None = None) -> list[FileInfo | None]:

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 import stat as modes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -14,10 +14,29 @@ UNFINISHED_SUFFIX = ".ray-caption-tmp"
 _STAMP_BITS = 2**63 - 1
 
 
-def _info(path: str, status: os.stat_result) -> FileInfo:
+def _facts(status: os.stat_result) -> tuple[int, str, int]:
     # The device is no part of the stamp, as its number can change with each mount.
-    stamp = (status.st_ino * 1_000_000_007 + status.st_ctime_ns) & _STAMP_BITS
-    return FileInfo(path, status.st_size, f"{status.st_size}-{status.st_mtime_ns}", stamp)
+    size, stamp = status.st_size, (status.st_ino * 1_000_000_007 + status.st_ctime_ns) & _STAMP_BITS
+    return size, f"{size}-{status.st_mtime_ns}", stamp
+
+
+def _info(path: str, status: os.stat_result) -> FileInfo:
+    return FileInfo(path, *_facts(status))
+
+
+def stat_many(paths: Iterable[str]) -> list[int | str | None]:
+    """The size, version and stamp of each in turn. They are None for a path that is relative, or no file in reach.
+
+    A rerun asks for millions, and an object for each would cost as much as the system call.
+    """
+    found: list[int | str | None] = []
+    for path in paths:
+        try:
+            is_file = path[0] == "/" and modes.S_ISREG((status := os.stat(path)).st_mode)
+        except (OSError, ValueError):
+            is_file = False
+        found += _facts(status) if is_file else (None, None, None)
+    return found
 
 
 def stat(path: str) -> FileInfo | None:
