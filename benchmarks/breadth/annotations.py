@@ -112,5 +112,5 @@ def _evaluate(folder: Path, images: int) -> Iterator[Contest]:
 CASES = [
     Case("correct", "`correct`, of 1% of the rows", (1000, 200_000), "rows", _correct),
     Case("prepare", "`prepare`", (500, 50_000), "images", _prepare),
-    Case("evaluate", "`evaluate`", (100, 5000), "images", _evaluate),
+    Case("evaluate", "`evaluate`", (100, 2000), "images", _evaluate),
 ]

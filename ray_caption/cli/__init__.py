@@ -1,5 +1,7 @@
 """The `ray-caption` program: messages to standard error, and errors to exit statuses."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -17,6 +19,9 @@ from ray_caption.progress import console, log
 
 
 def main() -> None:
+    # The libraries that a command imports live to its end. Searching them for garbage slows its start and its exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     # Our messages get a descriptor of their own, so that Ray's native code can be sent to the log file.
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     if isinstance(sys.stdout, io.TextIOWrapper):

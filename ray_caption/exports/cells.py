@@ -75,7 +75,7 @@ def csv_cells(values: pa.Array, escape: bool) -> tuple[pa.Array, int]:
     if _holds_any(texts, ',"\r\n'):
         quoted = side_by_side(['"', pc.replace_substring(texts, '"', '""'), '"'])
         texts = pc.if_else(pc.match_substring_regex(texts, '[,"\r\n]'), quoted, texts)
-    return texts.fill_null(""), formulas
+    return texts, formulas
 
 
 def _without_formulas(texts: pa.Array) -> tuple[pa.Array, int]:
@@ -117,10 +117,10 @@ def with_items(lists: pa.Array, items: pa.Array) -> pa.Array:
     return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, mask=lists.is_null())
 
 
-def side_by_side(pieces: Sequence[pa.Array | str], separator: str = "") -> pa.Array:
-    """Null where any piece is."""
+def side_by_side(pieces: Sequence[pa.Array | str], separator: str = "", nulls: str = "emit_null") -> pa.Array:
+    """Null where any piece is. With "replace" for `nulls`, such a piece is empty."""
     arguments = (pa.scalar(piece, _TEXT) if isinstance(piece, str) else piece for piece in (*pieces, separator))
-    return pc.binary_join_element_wise(*arguments)
+    return pc.binary_join_element_wise(*arguments, null_handling=nulls)
 
 
 def _holds_any(texts: pa.Array, characters: str) -> bool:

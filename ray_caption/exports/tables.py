@@ -46,7 +46,8 @@ def _batches(parts: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
 def _csv_lines(columns: Sequence[pa.Array], unescaped: int) -> tuple[pa.Array, int]:
     """Also returns how many cells were escaped."""
     cells, formulas = zip(*(csv_cells(each, place >= unescaped) for place, each in enumerate(columns)), strict=True)
-    return side_by_side([*cells[:-1], side_by_side([cells[-1], "\r\n"])], ","), sum(formulas)
+    last = side_by_side([cells[-1], "\r\n"], nulls="replace")
+    return side_by_side([*cells[:-1], last], ",", nulls="replace"), sum(formulas)
 
 
 def csv_lines(rows: Iterable[Iterable[Any]], unescaped: int = 0) -> bytes:

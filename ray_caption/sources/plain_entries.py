@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_caption.sources.uris import split_paths
+from ray_caption.storage.text_columns import bytes_of
 
 _FIELD = r"(?:v|w|h|q|id|width|height|size|fit|crop|auto|format|quality|version)=[\w.-]*"
 _URL = rf"^https?://[\w.:-]+/[\w./%+=()!-]*(?:\?{_FIELD}(?:&{_FIELD})*)?$"
@@ -17,7 +18,7 @@ _PATH = r"^(?:(?:s3|gs|az)://|/)?[\w.][^\x00-\x1f,;|:]*\w$"
 def plain_uris(cells: pa.Array, spell: Callable[[str], str | None]) -> pa.Array:
     """What `spell` gives for each of the ordinary cells. The others are null."""
     is_url = pc.match_substring_regex(cells, _URL)
-    if is_url.true_count:
+    if is_url.true_count and b"/eyJ" in bytes_of(cells.cast(pa.large_string())).tobytes():
         is_url = pc.and_not(is_url, pc.match_substring_regex(cells, "/eyJ"))
     if is_url.true_count == len(cells):
         return cells

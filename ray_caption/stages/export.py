@@ -20,7 +20,6 @@ from ray_caption.exports.sidecar_places import SidecarLayout
 from ray_caption.exports.sidecars import SIDECARS, write_sidecars
 from ray_caption.exports.tables import TABLE_FORMATS, WRITERS, for_spreadsheets, format_for, with_file_names, write_csv
 from ray_caption.exports.training_sets import TRAINING_SETS, write_training_set
-from ray_caption.pages.gallery import write_gallery
 from ray_caption.storage import files
 from ray_caption.storage.tables import PartTable
 
@@ -123,8 +122,11 @@ def export(
         rows, schema = for_spreadsheets(rows, schema)
     if format in TABLE_FORMATS:
         rows, schema = with_file_names(rows, schema)
-    write = WRITERS.get(format) or functools.partial(write_gallery, recipe=recipe, urls=urls)
-    return write_file(functools.partial(write, rows, schema), teachers)
+    if format in WRITERS:
+        return write_file(functools.partial(WRITERS[format], rows, schema), teachers)
+    from ray_caption.pages.gallery import write_gallery  # Only a page pays for importing Jinja.
+
+    return write_file(functools.partial(write_gallery, rows, schema, recipe=recipe, urls=urls), teachers)
 
 
 def _check_join(catalogue: str, target: str | None, selection: Selection) -> None:

@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-import chardet
-
 from ray_caption.errors import InputError
 from ray_caption.progress import log
 from ray_caption.storage import files
@@ -30,6 +28,8 @@ _FIRST_LINE_ENDS_IN_CR = re.compile(r"[^\r\n]*\r(?!\n)")
 
 
 def _encoding(data: bytes, path: str) -> str:
+    import chardet  # It is slow to import, and a table in plain ASCII never needs it.
+
     found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_UNICODE + _CODE_PAGES)
     encoding = (found["encoding"] or "ascii").lower().replace("ascii", "utf-8")
     if encoding not in _UNICODE:
