@@ -6,7 +6,7 @@ tells `prepare` that the captions are model-labelled.
 
 import hashlib
 import io
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from ray_caption.artifacts import migrations
 from ray_caption.sources.text_tables import open_table
@@ -17,6 +17,7 @@ TRAINING_SET_FILE = ".ray-caption.json"
 """Readers of a training set pass over a hidden file."""
 SIDECARS_FILE = ".ray-caption-sidecars.json"
 _MAX_NAME_BYTES = 200
+_HASH, _DIGEST_LENGTH = "sha256", 16
 
 
 class ExportRecord(Document):
@@ -41,7 +42,24 @@ class ExportRecord(Document):
 def digest_of(content: bytes | BinaryIO) -> str:
     file = io.BytesIO(content) if isinstance(content, bytes) else content
     file.seek(0)
-    return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()[:16]
+    return hashlib.file_digest(cast(io.BufferedReader, file), _HASH).hexdigest()[:_DIGEST_LENGTH]
+
+
+class DigestingWriter(io.RawIOBase):
+    """Writes to a file, and takes its `digest_of` on the way, which saves reading a large export again."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._hash = file, hashlib.new(_HASH)
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._hash.update(data)
+        return self._file.write(data)
+
+    def digest(self) -> str:
+        return self._hash.hexdigest()[:_DIGEST_LENGTH]
 
 
 def stored_digest(path: str) -> str | None:

@@ -7,11 +7,11 @@ import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from ray_caption.artifacts.export_record import ExportRecord, digest_of, record_path, stored_digest
+from ray_caption.artifacts.export_record import DigestingWriter, ExportRecord, record_path, stored_digest
 from ray_caption.errors import DamagedFileError, InputError
 from ray_caption.exports.tables import coco_id
 from ray_caption.progress import log
@@ -38,10 +38,11 @@ def write_export(
     if earlier and not files.stat(record_path(real_path)) and _is_joined(real_path):
         _keep_copy(real_path, earlier)
     with files.open_write(path) as file:
-        rows = write(file)
+        digesting = DigestingWriter(file)
+        rows = write(cast(BinaryIO, digesting))
         if file.readable():  # A pipe or a device gets no record.
             # The record comes first and has both contents, so that a kill leaves the file ours.
-            record = ExportRecord(teachers=teachers, digests={name: digest_of(file)})
+            record = ExportRecord(teachers=teachers, digests={name: digesting.digest()})
             record.earlier_digests = {name: earlier} if earlier else {}
             record.save(record_path(real_path))
     return rows
