@@ -36,7 +36,7 @@ ADDED = pa.schema(
 )
 _KEYWORDS = pa.schema({"caption_keywords": pa.list_(pa.string()), "caption_keyword_scores": pa.list_(pa.float64())})
 """They follow the others, if the output has keywords."""
-_URI = pa.field("uri", pa.string())
+_KEYS = pa.schema({"uri": pa.string()})
 _NO_PHOTO = "no_photo: This row names none."
 _NOT_CAPTIONED = "not_captioned: The output has no row for it. Run caption on this table."
 
@@ -94,27 +94,29 @@ def join_captions(
     own, added = pa.schema(list(columns.schema)[: len(columns.own_headings)]), list(columns.added)
     # A reply's fields pass through the join as JSON, since DuckDB has its own rules for the names in a struct.
     stored = pa.schema(
-        [_URI, *added[: columns.usual], *(each.with_type(pa.string()) for each in added[columns.usual :])]
+        [*_KEYS, *added[: columns.usual], *(each.with_type(pa.string()) for each in added[columns.usual :])]
     )
     matched, column = 0, ""
-
-    def own_rows() -> Iterator[pa.Table]:
-        nonlocal column
-        for entries in read_entries(path, Skipped(), image_column):
-            column = own.names[entries.column]
-            yield pa.table([entries.uris, *entries.rows.columns], schema=own.insert(0, _URI))
-
     with meter("Joining", None, "rows") as shown, open_engine() as engine:
         outcomes = (pa.table(_outcomes(part, stored), schema=stored) for part in parts)
-        with consumed_beside(outcomes, lambda tables: engine.stash(tables, stored)) as captions:
-            listed = engine.stash(own_rows(), own.insert(0, _URI))
-        for rows, found in zip(listed, _find(engine, listed, captions.result()), strict=True):
+        # DuckDB is shown none of the user's own columns, as it lacks some of Arrow's types.
+        listed, keys = engine.new_stash(own), engine.new_stash(_KEYS)
+        with (
+            consumed_beside(outcomes, lambda tables: engine.stash(tables, stored)) as captions,
+            listed.writing() as add_rows,
+            keys.writing() as add_keys,
+        ):
+            for entries in read_entries(path, Skipped(), image_column):
+                column = own.names[entries.column]
+                add_rows(entries.rows.columns)
+                add_keys([entries.uris])
+        for rows, (uris, found) in zip(listed, _find(engine, keys, captions.result()), strict=True):
             matched += pc.sum(found["found"], min_count=0).as_py()
-            no_row = pc.if_else(rows[0].is_null(), _NO_PHOTO, _NOT_CAPTIONED)
+            no_row = pc.if_else(uris.is_null(), _NO_PHOTO, _NOT_CAPTIONED)
             errors = pc.if_else(found["found"], found["caption_error"], no_row)
             ours = [errors if each.name == "caption_error" else found[each.name] for each in added[: columns.usual]]
             ours += [_from_json(found[each.name], each.type) for each in added[columns.usual :]]
-            yield pa.table([*rows.columns[1:], *ours], schema=columns.schema)
+            yield pa.table([*rows.columns, *ours], schema=columns.schema)
             shown.update(shown.done + len(found))
     if not matched:
         log.warning(
@@ -171,13 +173,11 @@ def _as_text(value: object) -> str | None:
     return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _find(engine: Engine, listed: Stash, captions: Stash) -> Iterator[pa.Table]:
-    """For each table of `listed`, its captions. From the first path that the disk spells otherwise, it joins again."""
+def _find(engine: Engine, keys: Stash, captions: Stash) -> Iterator[tuple[pa.Array, pa.Table]]:
+    """Each batch of `uri`s, with its captions. From the first path that the disk spells otherwise, it joins again."""
     respell = Respeller()
 
-    def joined(uris: Iterable[pa.Array]) -> Iterator[tuple[pa.Array, pa.Table]]:
-        """DuckDB is shown none of the user's own columns, as it lacks some of Arrow's types."""
-        keys = engine.stash((pa.table({"uri": each}) for each in uris), pa.schema([_URI]))
+    def joined(keys: Stash) -> Iterator[tuple[pa.Array, pa.Table]]:
         return zip((each[0].combine_chunks() for each in keys), engine.first_matches(keys, captions), strict=True)
 
     def respelled(uris: pa.Array, found: pa.Table) -> pa.Array:
@@ -186,12 +186,13 @@ def _find(engine: Engine, listed: Stash, captions: Stash) -> Iterator[pa.Table]:
             return uris
         return pc.replace_with_mask(uris, unmatched, _as_spelled(uris.filter(unmatched).to_pylist(), respell))
 
-    pairs = joined(rows[0] for rows in listed)
+    pairs = joined(keys)
     for uris, found in pairs:
         if not (spelled := respelled(uris, found)).equals(uris):
-            yield from (again for _, again in joined(itertools.chain([spelled], itertools.starmap(respelled, pairs))))
+            rest = itertools.chain([spelled], itertools.starmap(respelled, pairs))
+            yield from joined(engine.stash((pa.table({"uri": each}) for each in rest), _KEYS))
             return
-        yield found
+        yield uris, found
 
 
 def _as_spelled(uris: Sequence[str], respell: Respeller) -> pa.Array:

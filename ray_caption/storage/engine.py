@@ -6,7 +6,7 @@ of a query, and an error in reading a user's file is raised by our own reader.
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 import duckdb
@@ -30,18 +30,26 @@ _BATCH_ROWS = 16_384
 class Stash:
     """Tables in a temporary file. They can be read many times, and come back one for one."""
 
-    def __init__(self, folder: str, tables: Iterable[pa.Table], schema: pa.Schema) -> None:
+    def __init__(self, folder: str, schema: pa.Schema) -> None:
         handle, self._path = tempfile.mkstemp(dir=folder)
         os.close(handle)
         self.columns, self.sizes = schema, list[int]()
         self._stored = pa.schema([("n", pa.int64()), *((f"c{place}", kind) for place, kind in enumerate(schema.types))])
-        with pa.ipc.new_stream(self._path, self._stored) as writer:
-            start = 0
-            for table in tables:
-                columns = [np.arange(start, start + len(table)), *table.columns]
-                writer.write_table(pa.table(columns, schema=self._stored))
-                self.sizes.append(len(table))
-                start += len(table)
+
+    @contextmanager
+    def writing(self) -> Iterator[Callable[[Sequence[pa.Array]], None]]:
+        """Gives a function that adds the columns of one table."""
+        start = 0
+
+        def add(columns: Sequence[pa.Array]) -> None:
+            nonlocal start
+            size = len(columns[0])
+            writer.write_table(pa.table([np.arange(start, start + size), *columns], schema=self._stored))
+            self.sizes.append(size)
+            start += size
+
+        with pa.OSFile(self._path, "wb") as file, pa.ipc.new_stream(file, self._stored) as writer:
+            yield add
 
     def __iter__(self) -> Iterator[pa.Table]:
         with pa.OSFile(self._path) as file:
@@ -59,7 +67,14 @@ class Engine:
         self._folder, self._database = folder, database
 
     def stash(self, tables: Iterable[pa.Table], schema: pa.Schema) -> Stash:
-        return Stash(self._folder, tables, schema)
+        stash = self.new_stash(schema)
+        with stash.writing() as add:
+            for table in tables:
+                add(table.columns)
+        return stash
+
+    def new_stash(self, schema: pa.Schema) -> Stash:
+        return Stash(self._folder, schema)
 
     def first_matches(self, keys: Stash, rows: Stash) -> Iterator[pa.Table]:
         """For each table of `keys`, in its order, the first of the `rows` that has each key. Both begin with the key.
