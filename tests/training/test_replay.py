@@ -9,6 +9,7 @@ import pytest
 import ray_caption
 from ray_caption.artifacts import model_folder
 from ray_caption.artifacts.model_folder import load_model
+from ray_caption.distributed.executors import RayExecutor
 from tests.support import local
 from tests.support.scenes import write_dataset, write_photos
 from tests.support.tiny import SIZES
@@ -103,3 +104,9 @@ def test_a_run_whose_bundled_start_was_replaced_still_finishes(start, teach, tmp
     shutil.copytree(other, tmp_path / "bundled/tiny", dirs_exist_ok=True)
     model = load_model(teach(**settings).model)
     assert model.confidence and model.description.started_from.id == load_model(start).id
+
+
+@pytest.mark.slow
+def test_two_workers_replay_together(ray_cluster, teach):
+    model = teach(executor=RayExecutor(), workers=2, epochs=6).model
+    assert lost_on_the_card(model) < 25
