@@ -4,6 +4,7 @@ python -m benchmarks.scale
 """
 
 import argparse
+import os
 import re
 import shutil
 import statistics
@@ -36,6 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=100_000, help="the smaller run; the larger has ten times as many")
     smaller, results = parser.parse_args().images, []
+    os.environ["RAY_ADDRESS"] = "local"
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         model = write_tiny_model(folder)
