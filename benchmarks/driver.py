@@ -3,8 +3,9 @@
 python -m benchmarks.driver
 
 Ray is told that it has GPUs, so that parts are sized as on a GPU cluster. The images are tiny, so that two cores can
-decode them, but a block holds as many as it would of 224 pixels. The driver's time goes with the number of blocks,
-and with the clock: Ray Data polls ten times a second. That share is measured apart, in a job whose model only sleeps.
+decode them, but a block holds as many as it would of 224 pixels, and a bundle as many as on nodes with four cores and
+16 GiB for each GPU. The driver's time goes with the number of those, and with the clock: Ray Data polls ten times a
+second. That share is measured apart, in a job whose model only sleeps.
 """
 
 import argparse
@@ -65,15 +66,16 @@ def measure(label: str, run: Callable[[], BatchRun], waiting_share: float) -> No
     started = [clock() for clock in clocks]
     done = run().succeeded
     seconds, cpu, main_thread = ((clock() - start) * 1e6 / done for clock, start in zip(clocks, started, strict=True))
-    print(f"{label}, {done:,} images: a million take {seconds:.0f} s, and {cpu:.0f} CPU-seconds of the driver")
-    print(f"Its main thread has {main_thread:.0f} of them. Waiting costs {waiting_share:.1%} of a core, ", end="")
-    print(f"so {cpu - waiting_share * seconds:.0f} go with the images", flush=True)
+    print(f"{label}, {done:,} images: a million take {seconds:.0f} s, and {cpu:.1f} CPU-seconds of the driver")
+    print(f"Its main thread has {main_thread:.1f} of them. Waiting costs {waiting_share:.1%} of a core, ", end="")
+    print(f"so {cpu - waiting_share * seconds:.1f} go with the images", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=1_000_000)
     parser.add_argument("--channels", type=int, default=16, help="of a grid; the starter's has 1,536")
+    parser.add_argument("--no-grids", action="store_true", help="leave out `extract`")
     options = parser.parse_args()
     os.environ.update(RAY_ADDRESS="local", RAY_OVERRIDE_RESOURCES='{"GPU": 2}', STUB_CHANNELS=str(options.channels))
     os.environ.update(PYTHONPATH=str(Path(__file__).parents[1]), CUDA_VISIBLE_DEVICES="0,1")
@@ -85,6 +87,8 @@ def main() -> None:
         (one_photo,) = write_photos(folder / "one", [0])
         share = cpu_share_while_waiting(lambda: ray_caption.caption(one_photo, folder / "idle", model=model), folder)
         measure("caption", lambda: ray_caption.caption(shards, folder / "out", model=model), share)
+        if options.no_grids:
+            return
 
         ray_caption.prepare(write_dataset(folder / "data", 1, 1), folder / "work")
         tiny = write_backbone(folder / "tiny")

@@ -21,6 +21,8 @@ class ActorNeeds:
     memory: float = 1.25 * 2**30
     cpu_batch: int | None = None
     """Images at once. Default: as many as fit a block."""
+    cpu_batch_may_grow: bool = False
+    """Whether a long job may take several times as many, so that the driver has fewer blocks to handle."""
     gpu_batch: int | None = None
     max_workers: int | None = None
     """Set for actors that only wait for a server. Each then takes one core at most."""
@@ -36,7 +38,8 @@ def is_transformer(architecture: str) -> bool:
 
 def network_needs(architectures: Iterable[str]) -> ActorNeeds:
     """Those of a model of ours on these backbones. A transformer is slow, so only small blocks keep progress moving."""
-    return ActorNeeds(cpu_batch=16 if any(map(is_transformer, architectures)) else None, runs_in_driver=True)
+    cpu_batch = 16 if any(map(is_transformer, architectures)) else None
+    return ActorNeeds(cpu_batch=cpu_batch, cpu_batch_may_grow=True, runs_in_driver=True)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 import importlib
 import inspect
+import itertools
 import math
+import time
 from pathlib import Path
 
 import ray
@@ -54,6 +56,36 @@ def test_a_steps_rows_are_counted_while_the_next_step_holds_them(ray_cluster):
     assert compat.rows_made(dataset, Halving) == 0
     blocks = dataset.iter_batches(batch_size=None, prefetch_batches=0)
     assert [(len(block["id"]), compat.rows_made(dataset, Halving)) for block in blocks] == [(1, 20)]
+
+
+def test_a_step_pauses_while_its_output_waits(ray_cluster, tmp_path):
+    def make(_):
+        for number in range(60):
+            (tmp_path / str(number)).touch()
+            yield {"bytes": [bytes(2**20)]}
+
+    dataset = ray.data.from_items([0])
+    dataset.context.target_max_block_size = 2**20
+    compat.limit_queues(dataset.context, 4 * 2**20)
+    blocks = dataset.map_batches(make).iter_batches(batch_size=None, prefetch_batches=0)
+    ahead = []
+    for number, _ in enumerate(blocks):
+        time.sleep(1 if number == 0 else 0)  # Unchecked, the task would end meanwhile.
+        ahead.append(len(list(tmp_path.iterdir())) - number)
+    assert len(ahead) == 60 and max(ahead) < 20
+
+
+def test_a_pool_of_tasks_keeps_its_size_under_that_limit(ray_cluster):
+    def timed(_):
+        began = time.time()
+        time.sleep(0.3)
+        return {"began": [began], "ended": [time.time()]}
+
+    dataset = ray.data.from_items(list(range(8)), override_num_blocks=8)
+    compat.limit_queues(dataset.context, 2**20)
+    spans = dataset.map_batches(timed, num_cpus=0.5, compute=ray.data.TaskPoolStrategy(size=1)).take_all()
+    spans.sort(key=lambda span: span["began"])
+    assert len(spans) == 8 and all(one["ended"] <= then["began"] for one, then in itertools.pairwise(spans))
 
 
 def test_a_stream_can_be_stopped(ray_cluster):

@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
+from ray.experimental import internal_kv
 
 UPLOAD_LOGGERS = ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging")
 """They report each upload of a job's files."""
@@ -96,6 +97,37 @@ def _stderr_without(unwanted: bytes) -> Iterator[None]:
             os.dup2(real.fileno(), 2)
             held.seek(0)
             real.writelines(line for line in held if unwanted not in line)
+
+
+def limit_queues(context: Any, most_bytes: int) -> None:
+    """A step's tasks pause while so many bytes of its output wait, or a share of the object store if that is less.
+
+    This replaces Ray Data's budgets, which it works out anew after every block, in much of the driver's time.
+    """
+    from ray.data._internal.execution import backpressure_policy
+
+    class QueueLimit(backpressure_policy.BackpressurePolicy):
+        def max_task_output_bytes_to_read(self, op: Any) -> int:
+            most = min(most_bytes, self._resource_manager.get_global_limits().object_store_memory)
+            return max(0, int(most) - self._topology[op].output_queue_bytes())
+
+    context.op_resource_reservation_enabled = False
+    policies = [backpressure_policy.ConcurrencyCapBackpressurePolicy, QueueLimit]  # The first holds a pool to its size.
+    context.set_config(backpressure_policy.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, policies)
+
+
+def put_value(key: str, value: str) -> None:
+    """Into the head's store of small values, which any process of the cluster can read."""
+    internal_kv._internal_kv_put(key, value.encode(errors="backslashreplace"))
+
+
+def get_value(key: str) -> str | None:
+    value = internal_kv._internal_kv_get(key)
+    return None if value is None else value.decode()
+
+
+def delete_value(key: str) -> None:
+    internal_kv._internal_kv_del(key)
 
 
 def map_batches(dataset: Any, function: Any, **options: Any) -> Any:

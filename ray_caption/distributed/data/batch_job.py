@@ -8,7 +8,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from logging.handlers import BufferingHandler
 from urllib.parse import quote
@@ -18,11 +18,10 @@ import ray
 import ray.data
 from ray.util import metrics
 
-from ray_caption.batch.devices import GPU_BATCH, ActorNeeds, DeviceConfig
+from ray_caption.batch.devices import ActorNeeds, DeviceConfig
 from ray_caption.batch.plan import Plan
 from ray_caption.batch.predictor import MODEL_SECONDS, BlockPredictor, ImageWork
 from ray_caption.batch.staging import Staging
-from ray_caption.config.settings import BatchSettings
 from ray_caption.distributed.cluster import compat
 from ray_caption.distributed.cluster.elastic import ElasticPool, LoaderDemand
 from ray_caption.distributed.cluster.gpus import explaining_gpu_faults
@@ -33,18 +32,11 @@ from ray_caption.distributed.cluster.runtime import keep_freed_memory
 from ray_caption.distributed.cluster.scope import current_limits, limited_to
 from ray_caption.distributed.cluster.shared_paths import check_shared
 from ray_caption.distributed.cluster.sizing import Pool, size_inference
+from ray_caption.distributed.data.notices import Notices
+from ray_caption.distributed.data.sizes import Sizes, fit_sizes
 from ray_caption.distributed.data.task_items import pack, redeem, tickets_for, unpack
 from ray_caption.progress import Meter, counted, log
 
-_BLOCK_BYTES = {"cpu": 10 * 2**20, "cuda": 150 * 2**20}
-"""Each block costs the driver the same, and a GPU overlaps the batches within one. So a GPU's blocks are large."""
-_BLOCKS_AHEAD = {"cpu": 16, "cuda": 4}
-_MAX_BLOCK_ROWS = 1024
-_JPEG_RATIO = 16
-_MAX_TASK_ROWS = 4096
-_SLOW_WORKERS_RATE = {"cpu": 5, "cuda": 200}
-"""Images a second. A part must be sized before any rate is known."""
-_MIN_PARTS = 10
 _ACTOR_RESTARTS = 2
 """After that the job starts a new pool, and it gives up when three pools in a row do nothing."""
 
@@ -52,8 +44,10 @@ _ACTOR_RESTARTS = 2
 class _ModelActor:
     """Holds the model on one worker, and turns blocks of pixels into blocks of results."""
 
-    def __init__(self, shared_work: "ray.ObjectRef[ImageWork]", device_config: DeviceConfig) -> None:
-        self._shared_work, self._device_config = shared_work, device_config
+    def __init__(
+        self, shared_work: "ray.ObjectRef[ImageWork]", device_config: DeviceConfig, sizes: Sizes, notices: Notices
+    ) -> None:
+        self._shared_work, self._device_config, self._sizes, self._notices = shared_work, device_config, sizes, notices
         self._predict: BlockPredictor | None = None
         self._building = threading.Lock()
         self._warnings = BufferingHandler(sys.maxsize)
@@ -61,15 +55,18 @@ class _ModelActor:
         log.addHandler(self._warnings)
         keep_freed_memory()
 
-    def __call__(self, block: pa.Table) -> pa.Table:
+    def __call__(self, pixels: pa.Table) -> pa.Table:
         with explaining_gpu_faults(self._device_config.device):
             # Built on first use: Ray would take an error in the constructor for a dead actor, and hide its cause.
             with self._building:
                 if self._predict is None:
                     work: ImageWork = ray.get(self._shared_work)
                     after_crash = ray.get_runtime_context().was_current_actor_reconstructed
-                    self._predict = BlockPredictor(work, replace(self._device_config, after_crash=after_crash))
-            results = self._predict(block)
+                    with self._notices.posting():
+                        self._predict = BlockPredictor(work, replace(self._device_config, after_crash=after_crash))
+            # Each block of a bundle is still in its own piece of the object store, and is read there without a copy.
+            blocks = map(pa.table, pixels.to_batches(self._sizes.block_rows)) if self._sizes.has_bundles else [pixels]
+            results = pa.concat_tables(map(self._predict, blocks), promote_options="default").combine_chunks()
         # The actor's own log reaches nobody, so its warnings travel with the rows.
         warnings = "\n".join(record.getMessage() for record in self._warnings.buffer)
         self._warnings.flush()
@@ -97,18 +94,21 @@ def process_images(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, Non
         gc.collect()  # The actors of a failed pool live for as long as anything refers to them.
         pool = elastic.wait_for_pool()
         check_shared(written=[work.folder] if work.folder else [])
-        demand = LoaderDemand(pool, limits.cpus)
+        demand, notices = LoaderDemand(pool, limits.cpus), Notices()
         with (
-            _dataset(work, plan, pool, demand) as results,
+            _dataset(work, plan, pool, demand, notices) as results,
             elastic.watching(pool, _interrupter(results, changed)),
             translate_ray_errors(),
+            ExitStack() as starting,
         ):
+            starting.enter_context(notices.shown())
             blocks: Iterable[pa.Table]
             blocks = results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
             blocks = _unpack_staged(blocks, results, plan) if work.staging else blocks
             blocks = publish_progress(blocks, work.folder) if work.folder else blocks
             told: set[str] = set()
             for block in blocks:
+                starting.close()
                 demand.add(block[MODEL_SECONDS].to_numpy().sum())
                 _pass_on_warnings(block, told)
                 yield block.drop_columns("_warnings")
@@ -129,19 +129,19 @@ def _interrupter(dataset: ray.data.Dataset, interrupted: threading.Event) -> Cal
 
 
 @contextmanager
-def _dataset(work: ImageWork, plan: Plan, pool: Pool, demand: LoaderDemand) -> Iterator[ray.data.Dataset]:
-    images, settings, options = plan.count_pending(), work.settings, work.decode_options
+def _dataset(
+    work: ImageWork, plan: Plan, pool: Pool, demand: LoaderDemand, notices: Notices
+) -> Iterator[ray.data.Dataset]:
+    images, is_jpeg = plan.count_pending(), bool(work.decode_options.jpeg_quality)
     device_config = work.device_config(pool.device, pool.threads, pool.workers)
     log.info("%s %s on %s", work.verb, counted(images, "image"), pool.describe(device_config.precision))
 
-    image_bytes = options.size**2 * 3 // (_JPEG_RATIO if options.jpeg_quality else 1)
-    block_rows = _rows_per_block(work, pool, images, image_bytes)
-    task_rows = block_rows * max(1, min(_MAX_TASK_ROWS, images // (4 * pool.feeders)) // block_rows)
+    sizes = fit_sizes(work, pool, images, ray.cluster_resources().get("object_store_memory", 0))
 
     # A block ends with its slowest request. An actor that waits for a server therefore works on the next ones too.
-    blocks_at_once = 1 + math.ceil(2 * work.model.needs.images_at_once / (pool.workers * block_rows))
+    blocks_at_once = 1 + math.ceil(2 * work.model.needs.images_at_once / (pool.workers * sizes.block_rows))
 
-    loader = work.loader(block_rows, pool.feeders)
+    loader = work.loader(sizes.block_rows, pool.feeders)
 
     def load(tickets: pa.Table) -> Iterator[pa.Table]:
         for items in redeem(tickets):
@@ -149,9 +149,9 @@ def _dataset(work: ImageWork, plan: Plan, pool: Pool, demand: LoaderDemand) -> I
 
     # The weights go through the object store: actors need neither the hub nor the model's folder.
     shared_work = ray.put(work)
-    with tickets_for(plan.pending_items(task_rows), work.folder) as tickets:
+    with tickets_for(plan.pending_items(sizes.task_rows), work.folder) as tickets:
         dataset = ray.data.from_items(tickets, override_num_blocks=len(tickets))
-        _configure(quiet_context(dataset), pool, block_rows * image_bytes)
+        _configure(quiet_context(dataset), pool, sizes)
         pixels = compat.map_batches(
             dataset,
             load,
@@ -163,10 +163,10 @@ def _dataset(work: ImageWork, plan: Plan, pool: Pool, demand: LoaderDemand) -> I
         results = compat.map_batches(
             pixels,
             _ModelActor,
-            fn_constructor_args=(shared_work, device_config),
+            fn_constructor_args=(shared_work, device_config, sizes, notices),
             batch_format="pyarrow",
-            # Blocks of pixels have this size already, but with GPUs Ray insists. It joins blocks of small JPEGs.
-            batch_size=block_rows if pool.gpus_each or options.jpeg_quality else None,
+            # This joins blocks into bundles, and also blocks of small JPEGs. With GPUs, Ray insists on a size.
+            batch_size=sizes.bundle_rows if sizes.has_bundles or pool.gpus_each or is_jpeg else None,
             num_cpus=pool.cpus_each,
             num_gpus=pool.gpus_each,
             max_restarts=_ACTOR_RESTARTS,
@@ -177,25 +177,10 @@ def _dataset(work: ImageWork, plan: Plan, pool: Pool, demand: LoaderDemand) -> I
             ),
         )
         if work.staging:
-            results = _stage(results, work.staging, pool, max(block_rows, _rows_per_part(images, pool, settings)))
+            results = _stage(results, work.staging, pool, sizes.part_rows)
         compat.replace_scaling_requests(results, lambda: [{"CPU": 1}] * demand.cpus())
         compat.hide_restart_warning(results)
         yield results
-
-
-def _rows_per_block(work: ImageWork, pool: Pool, images: int, image_bytes: int) -> int:
-    if work.settings.batch_size:
-        return work.settings.batch_size
-    fitted = min(_BLOCK_BYTES[pool.device] // image_bytes, _MAX_BLOCK_ROWS)
-    if pool.gpus_each:  # One loader makes a whole block, so a small job needs smaller ones to use them all.
-        fitted = min(fitted, GPU_BATCH * max(1, images // (4 * pool.feeders * GPU_BATCH)))
-    return max(1, min(work.batch_size(pool.device) or fitted, math.ceil(images / pool.workers)))
-
-
-def _rows_per_part(images: int, pool: Pool, settings: BatchSettings) -> int:
-    """A kill loses the part that is being filled."""
-    between_commits = int(pool.workers * _SLOW_WORKERS_RATE[pool.device] * settings.commit_seconds)
-    return min(between_commits, images // _MIN_PARTS)
 
 
 def _stage(results: ray.data.Dataset, staging: Staging, pool: Pool, rows_each: int) -> ray.data.Dataset:
@@ -239,14 +224,11 @@ def _pass_on_warnings(block: pa.Table, told: set[str]) -> None:
             log.warning("%s", warning)
 
 
-def _configure(context: ray.data.DataContext, pool: Pool, block_bytes: int) -> None:
-    context.target_max_block_size = block_bytes  # Each block that a loader yields moves on at once.
+def _configure(context: ray.data.DataContext, pool: Pool, sizes: Sizes) -> None:
+    context.target_max_block_size = sizes.block_bytes  # Each block that a loader yields moves on at once.
     context.raise_original_map_exception = True  # Ray's wrapper loses a worker's own error on its way to the driver.
     context.max_consecutive_actor_init_deaths = 10 * pool.workers  # Spot machines also go during start-up.
-    # Left alone, fast loaders would fill the whole object store ahead of the actors.
-    # With room for only a block each, Ray leaves actors idle.
-    ahead = max(_BLOCKS_AHEAD[pool.device] * (pool.workers + pool.feeders) * block_bytes, 256 * 2**20)
-    context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead)
+    compat.limit_queues(context, sizes.queue_bytes)  # Fast loaders would fill the object store ahead of the actors.
 
 
 def publish_progress(blocks: Iterable[pa.Table], output: str) -> Iterator[pa.Table]:
