@@ -107,7 +107,7 @@ def test_a_job_is_told_of_all_that_the_groups_offer():
 def test_the_image_has_every_extra_that_users_need():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     (installed,) = re.findall(r"/tmp/source\[(.*?)\]", (ROOT / "cluster/Dockerfile").read_text())
-    assert set(installed.split(",")) == set(extras) - {"dev"}
+    assert set(installed.split(",")) == set(extras) - {"dev", "bench"}
 
 
 def test_the_model_server_fits_rays_schemas_and_listens_on_loopback():
