@@ -95,3 +95,11 @@ def test_a_stream_can_be_stopped(ray_cluster):
     next(blocks)
     stop()
     assert len(list(blocks)) < 999
+
+
+def test_small_values_outlive_the_end_of_another_cluster(ray_cluster, monkeypatch):
+    monkeypatch.setattr("ray.experimental.internal_kv.global_gcs_client", None)
+    compat.put_value("a key", "é")
+    assert compat.get_value("a key") == "é"
+    compat.delete_value("a key")
+    assert compat.get_value("a key") is None

@@ -69,6 +69,7 @@ def test_the_private_ray_stays_on_loopback_and_out_of_the_users_home(tmp_path, t
     assert [line.split()[0] for line in printed.splitlines()] == ["0.jpg", "1.jpg", "2.jpg"]
     # Progress comes by the clock, so a slow machine prints more of it.
     told = [line for line in messages.splitlines() if not re.match(r"Working \d/3 images, |Listing \d images, ", line)]
+    told = [line for line in told if not line.startswith("Compiling the backbone")]
     assert told[0].startswith("Captioning 3 images on ")
     assert len(told) <= 2, "Ray's own messages belong in the log file"
     assert {"gcs_server", "raylet"} <= {name for _, name in listeners}

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray._private import ray_constants
-from ray.experimental import internal_kv
+from ray._private import ray_constants, worker
 
 UPLOAD_LOGGERS = ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging")
 """They report each upload of a job's files."""
@@ -118,16 +117,21 @@ def limit_queues(context: Any, most_bytes: int) -> None:
 
 def put_value(key: str, value: str) -> None:
     """Into the head's store of small values, which any process of the cluster can read."""
-    internal_kv._internal_kv_put(key, value.encode(errors="backslashreplace"))
+    _head().internal_kv_put(key.encode(), value.encode(errors="backslashreplace"), True, None)
 
 
 def get_value(key: str) -> str | None:
-    value = internal_kv._internal_kv_get(key)
+    value = _head().internal_kv_get(key.encode(), None)
     return None if value is None else value.decode()
 
 
 def delete_value(key: str) -> None:
-    internal_kv._internal_kv_del(key)
+    _head().internal_kv_del(key.encode(), False, None)
+
+
+def _head() -> Any:
+    """This process's own connection. That of `internal_kv` is dropped when the program ends any other cluster."""
+    return worker.global_worker.gcs_client
 
 
 def map_batches(dataset: Any, function: Any, **options: Any) -> Any:
