@@ -30,7 +30,7 @@ def read_table() -> list[Row]:
     _header, _rule, *lines = (line for line in section.splitlines() if line.startswith("|"))
     rows = []
     for line in lines:
-        name, cost, _cost_with_avx2, coco, _pascal, *right = line.strip("|").split("|")
+        name, cost, coco, _pascal, *right = line.strip("|").split("|")
         plain_name = re.sub(r"\]\(.*\)|[\[`]", "", name).strip()
         rows.append(Row(plain_name, numbers(cost)[0], sum(numbers(cell)[0] for cell in right), numbers(coco)))
     return rows
@@ -51,7 +51,7 @@ def draw(rows: list[Row]) -> Figure:
     counts.legend(loc="lower right")
     scores.set(xlim=(0, None), ylabel="CIDEr on COCO, against the starter")
     for axes in (counts, scores):
-        axes.set_xlabel("Core-hours for a million photos, with VNNI")
+        axes.set_xlabel("Core-hours for a million photos, with only AVX2")
         axes.grid(alpha=0.3)
     return figure
 
