@@ -131,7 +131,7 @@ def delete_value(key: str) -> None:
 
 def _head() -> Any:
     """This process's own connection. That of `internal_kv` is dropped when the program ends any other cluster."""
-    return worker.global_worker.gcs_client
+    return worker.global_worker.gcs_client  # type: ignore[attr-defined]
 
 
 def map_batches(dataset: Any, function: Any, **options: Any) -> Any:
