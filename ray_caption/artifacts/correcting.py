@@ -10,9 +10,9 @@ from ray_caption.artifacts.caption_output import add_columns_to_parts, open_stor
 from ray_caption.artifacts.corrections import PHOTO_CHANGED, CaptionTable, model_column_names
 from ray_caption.artifacts.journal import Entry, Journal
 from ray_caption.artifacts.provenance import read_notes
-from ray_caption.images.loading import CHECKSUM
 from ray_caption.progress import counted, log
 from ray_caption.storage import files, lock
+from ray_caption.storage.tables import CHECKSUM
 
 
 def corrections_of(part: str, rows: pa.Table, captions: Sequence[str | None]) -> list[Entry]:

@@ -15,8 +15,7 @@ import pyarrow.compute as pc
 
 from ray_caption.artifacts.journal import Entry
 from ray_caption.artifacts.provenance import read_notes
-from ray_caption.images.loading import CHECKSUM
-from ray_caption.storage.tables import PartTable, conform
+from ray_caption.storage.tables import CHECKSUM, PartTable, conform
 
 MODEL, PERSON = "model", "person"
 DECLARED_AS = b"ray_caption.column"

@@ -11,12 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_caption.errors import DamagedFileError
-from ray_caption.images.loading import CHECKSUM
 from ray_caption.sources.containers.index import content_version
-from ray_caption.sources.listing import STAMP
 from ray_caption.sources.uris import parse_uri
 from ray_caption.storage import files
-from ray_caption.storage.tables import PartTable, conform, read_parquet, write_parquet
+from ray_caption.storage.tables import CHECKSUM, STAMP, PartTable, conform, read_parquet, write_parquet
 from ray_caption.storage.threads import map_ahead
 
 GIVEN_TOPICS = "_given_topics"

@@ -39,9 +39,8 @@ class CircuitBreaker:
         failed = block["error_kind"].is_valid().to_numpy()
         self.succeeded += int((~failed).sum())
         unreachable = np.zeros(len(block), np.bool_)
-        for index, row in zip(
-            np.flatnonzero(failed), block.filter(failed).select(["uri", "error_kind", "error"]).to_pylist(), strict=True
-        ):
+        block = block.select(["uri", "error_kind", "error", "_row"])
+        for index, row in zip(np.flatnonzero(failed), block.filter(failed).to_pylist(), strict=True):
             self.kinds[row["error_kind"]] += 1
             self._examples.setdefault(row["error_kind"], f"{row['uri']}: {row['error']}")
             unreachable[index] = row["error_kind"] == ErrorKind.UNREACHABLE

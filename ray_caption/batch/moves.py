@@ -9,13 +9,12 @@ from ray_caption.artifacts.journal import Journal
 from ray_caption.artifacts.provenance import GIVEN_TOPICS, checksums, forget_notes, read_notes, save_notes
 from ray_caption.batch.plan import Plan
 from ray_caption.errors import InputError
-from ray_caption.images.loading import CHECKSUM
 from ray_caption.progress import counted, log
 from ray_caption.sources.finding import Source
-from ray_caption.sources.listing import STAMP, look_up
+from ray_caption.sources.listing import look_up
 from ray_caption.sources.uris import file_uri, image_name, is_url, member_uri, parse_uri
 from ray_caption.storage import files
-from ray_caption.storage.tables import PartTable, conform, read_parquet
+from ray_caption.storage.tables import CHECKSUM, STAMP, PartTable, conform, read_parquet
 
 _WORTH_A_WARNING = 10
 _NO_SUCH_STAMP = -1

@@ -21,7 +21,7 @@ from ray_caption.batch.staleness import Comparison, Mask, RowInputs, Unchecked, 
 from ray_caption.batch.tasks import cut_into_tasks
 from ray_caption.progress import meter
 from ray_caption.sources.listing import Listing
-from ray_caption.storage.tables import PartTable
+from ray_caption.storage.tables import PartTable, rows_where
 from ray_caption.storage.threads import THREADS, map_ahead
 
 DONE, NEW = -2, -1
@@ -237,7 +237,7 @@ class Plan:
 
     def _items(self, wanted: NDArray[np.bool_]) -> Iterator[pa.Table]:
         for batch in self.spool.items():
-            yield pa.Table.from_batches([batch.filter(wanted[batch["_row"].to_numpy()])])
+            yield rows_where(pa.Table.from_batches([batch]), wanted[batch["_row"].to_numpy()])
 
 
 def _written_rows(backlog: Backlog) -> Iterator[pa.Table]:
@@ -280,7 +280,7 @@ def _settle(
     to_compare = has_row & (numbers >= first_new)
     if not to_compare.any():
         return backlog.target.inputs.amendments.empty_table(), written.filter(unlisted)
-    listed, match = listed.filter(to_compare), written.drop_columns("uri").take(found.filter(to_compare))
+    listed, match = rows_where(listed, to_compare), written.drop_columns("uri").take(found.filter(to_compare))
     due, changed, amendments = comparison.compare(listed, match)
     backlog.mark_due(match.append_column("_row", listed["_row"]), due, changed)
     failed = match["_failed"].to_numpy()

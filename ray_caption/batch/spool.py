@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from ray_caption.batch.scratch import Scratch
-from ray_caption.sources.listing import STAMP, Listing
+from ray_caption.sources.listing import Listing
 from ray_caption.sources.urls import SIGNED_URL
+from ray_caption.storage.tables import STAMP
 
 
 class Spool:

@@ -21,11 +21,9 @@ from numpy.typing import NDArray
 from ray_caption.artifacts.provenance import GIVEN_TOPICS, NOTED, checksums, read_notes
 from ray_caption.artifacts.url_migration import with_new_uris
 from ray_caption.errors import InputError
-from ray_caption.images.loading import CHECKSUM
-from ray_caption.sources.listing import STAMP
 from ray_caption.sources.uris import is_url
 from ray_caption.sources.urls import SIGNED_URL
-from ray_caption.storage.tables import TRANSIENT_ERRORS, ErrorKind, conform, read_parquet
+from ray_caption.storage.tables import CHECKSUM, STAMP, TRANSIENT_ERRORS, ErrorKind, conform, read_parquet
 
 Mask = NDArray[np.bool_]
 

@@ -11,6 +11,7 @@ from ray_caption.batch.scratch import BUCKETS, Scratch, rebatch
 from ray_caption.sources.listing import Indexer
 from ray_caption.sources.placing import place_members
 from ray_caption.sources.uris import is_member
+from ray_caption.storage.tables import rows_where
 
 
 def cut_into_tasks(
@@ -20,24 +21,33 @@ def cut_into_tasks(
 
     Those come last, sorted, or a shuffled list would have each container read again for every image.
     """
-    in_order = (items.filter(pc.invert(_lacks_place(items))) for items in read_items())
-    unplaced = (items.filter(_lacks_place(items)) for items in read_items())
-    members = _sorted_members(filter(len, unplaced), scratch, indexer)
-    return _as_tasks(itertools.chain(in_order, members), rows_each)
+    has_unplaced = False
+
+    def in_order() -> Iterator[pa.Table]:
+        nonlocal has_unplaced
+        for items in read_items():
+            is_placed = ~_lacks_place(items).to_numpy()
+            has_unplaced |= not is_placed.all()
+            yield rows_where(items, is_placed)
+
+    def members() -> Iterator[pa.Table]:
+        if has_unplaced:
+            unplaced = (items.filter(_lacks_place(items)) for items in read_items())
+            yield from _sorted_members(filter(len, unplaced), scratch, indexer)
+
+    return _as_tasks(itertools.chain(in_order(), members()), rows_each)
 
 
 def _containers(members: pa.Table) -> pa.Array:
     return pc.list_element(pc.split_pattern(members["uri"], "::", max_splits=1), 1)
 
 
-def _lacks_place(items: pa.Table) -> pa.Array:
+def _lacks_place(items: pa.Table) -> pa.ChunkedArray:
     return pc.and_(is_member(items["uri"]), items["_offset"].is_null())
 
 
 def _sorted_members(unplaced: Iterator[pa.Table], scratch: Scratch, indexer: Indexer) -> Iterator[pa.Table]:
-    first = next(unplaced, None)
-    if first is None:
-        return
+    first = next(unplaced)
     scratch.spill("members", first.schema, itertools.chain([first], unplaced), key=_containers)
 
     def by_container() -> Iterator[pa.Table]:

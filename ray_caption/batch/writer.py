@@ -26,10 +26,8 @@ from ray_caption.artifacts.provenance import (
 )
 from ray_caption.batch.plan import DONE, NEW, Backlog
 from ray_caption.batch.staging import STAGED
-from ray_caption.images.loading import CHECKSUM
-from ray_caption.sources.listing import STAMP
 from ray_caption.storage import files
-from ray_caption.storage.tables import TRANSIENT_ERRORS, ErrorKind, conform, read_parquet
+from ray_caption.storage.tables import CHECKSUM, STAMP, TRANSIENT_ERRORS, ErrorKind, conform, read_parquet, rows_where
 
 _NOT_THE_IMAGES_FAULT = [*TRANSIENT_ERRORS.to_pylist(), ErrorKind.MISSING.value, ErrorKind.DENIED.value]
 _MOVES_AT_ONCE = 64  # S3 takes a second or so to copy a part.
@@ -88,7 +86,7 @@ class PartWriter:
             files.delete_folder(notes_folder(self._table.folder))
             self._delete_old_rows = None
         if (row_status == NEW).any():
-            self._open_part = pa.concat_tables([self._open_part, stamped.filter(row_status == NEW)])
+            self._open_part = pa.concat_tables([self._open_part, rows_where(stamped, row_status == NEW)])
             self._open_part_changed = True
         replaces = row_status >= 0  # The status is then the number of the part that has the old row.
         for part in np.unique(row_status[replaces]):
@@ -97,7 +95,7 @@ class PartWriter:
 
         if max(len(self._open_part), self._held_replacements) >= self._table.rows_per_part:
             self.commit()
-        return block.filter(row_status != DONE)
+        return rows_where(block, row_status != DONE)
 
     @property
     def awaits_first_success(self) -> bool:

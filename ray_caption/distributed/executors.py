@@ -88,6 +88,8 @@ class RayExecutor(Executor):
         return pool_for(work, images)
 
     def train_extractor(self, task: "TopicTask", on_step: OnStep) -> "TopicResult":
+        if not in_process.has_ray():  # It is one worker's job, so a private Ray would add only its start.
+            return in_process.train_extractor(task, on_step)
         from ray_caption.distributed.train.training import train_extractor_on_cluster
 
         return train_extractor_on_cluster(task, on_step)

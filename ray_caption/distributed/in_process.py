@@ -1,4 +1,4 @@
-"""The batch job's work without Ray, and the choice of when Ray is worth its start."""
+"""The work of `caption`, `extract` and `topics` without Ray, and the choice of when Ray is worth its start."""
 
 import itertools
 import logging
@@ -7,10 +7,11 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -21,6 +22,9 @@ from ray_caption.distributed.cluster.scope import current_limits
 from ray_caption.distributed.cluster.sizing import Node, Pool, size_inference
 from ray_caption.distributed.pace import Pace
 from ray_caption.progress import counted, log
+
+if TYPE_CHECKING:
+    from ray_caption.training.topics.extractor import TopicResult, TopicTask
 
 _TASK_ROWS, _BLOCK_ROWS = 512, 64
 _MAX_WORKERS = 4  # They share Python's lock, and one decoding process.
@@ -121,23 +125,43 @@ def _each_message_once() -> Iterator[None]:
         log.removeFilter(is_new)
 
 
-def process_until_ray_pays(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, bool]:
-    """Returns whether it left the rest to Ray. The calling program gets its number of threads back."""
+@contextmanager
+def _borrowing_torch() -> Iterator[None]:
+    """The calling program gets its number of threads back, and its GPU's memory."""
     import torch
 
-    pool, callers_threads = pool_for(work, plan.count_pending()), torch.get_num_threads()
-    forecast = Forecast(work, pool, this_machine())
+    callers_threads = torch.get_num_threads()
     try:
-        with closing(process_images(work, plan, pool)) as results:
-            for block in results:
-                yield block
-                if work.folder and forecast.favours_ray(block, plan, time.monotonic()):
-                    log.info("Ray will be faster for the rest.")
-                    return True
-        return False
+        yield
     finally:
         torch.set_num_threads(callers_threads)
         torch.cuda.empty_cache()
+
+
+def train_extractor(task: "TopicTask", on_step: Callable[[int, int], None]) -> "TopicResult":
+    import torch
+
+    from ray_caption.training.topics import extractor
+
+    pool = size_inference([this_machine()], len(task.folds), workers=1)
+    words = counted(task.counts.shape[1], "topic word")
+    log.info("Learning %s on %s, without Ray", words, "GPU" if pool.gpus_each else "CPU")
+    with _borrowing_torch():
+        torch.set_num_threads(pool.threads)
+        return extractor.train_extractor(task, torch.device(pool.device), on_step)
+
+
+def process_until_ray_pays(work: ImageWork, plan: Plan) -> Generator[pa.Table, None, bool]:
+    """Returns whether it left the rest to Ray."""
+    pool = pool_for(work, plan.count_pending())
+    forecast = Forecast(work, pool, this_machine())
+    with _borrowing_torch(), closing(process_images(work, plan, pool)) as results:
+        for block in results:
+            yield block
+            if work.folder and forecast.favours_ray(block, plan, time.monotonic()):
+                log.info("Ray will be faster for the rest.")
+                return True
+    return False
 
 
 class Forecast:

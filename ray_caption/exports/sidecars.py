@@ -11,15 +11,14 @@ from ray_caption.artifacts.export_record import SIDECARS_FILE, ExportRecord, dig
 from ray_caption.exports.selection import DOUBTFUL, is_large_loss, sure_keywords
 from ray_caption.exports.sidecar_places import Place, SidecarLayout
 from ray_caption.exports.xmp import has_only_our_fields, merge_xmp
-from ray_caption.images.loading import CHECKSUM
 from ray_caption.progress import counted, log
 from ray_caption.sources.containers.index import content_version
 from ray_caption.sources.folders import Skipped
-from ray_caption.sources.listing import STAMP, look_up
+from ray_caption.sources.listing import look_up
 from ray_caption.sources.uris import parse_uri
 from ray_caption.storage import files
 from ray_caption.storage.filesystem import FileInfo
-from ray_caption.storage.tables import ErrorKind
+from ray_caption.storage.tables import CHECKSUM, STAMP, ErrorKind
 from ray_caption.text.tokens import sentence_case
 
 SIDECARS = ("sidecar", "xmp")

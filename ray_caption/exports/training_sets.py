@@ -19,14 +19,14 @@ from ray_caption.exports.selection import DOUBTFUL
 from ray_caption.exports.set_folder import METADATA, SetFolder
 from ray_caption.images.decoding_process import DecodingCrashedError, decoding_process
 from ray_caption.images.formats import BoundedJpeg
-from ray_caption.images.loading import CHECKSUM, read_failure
+from ray_caption.images.loading import read_failure
 from ray_caption.progress import counted, log, meter
 from ray_caption.sources.containers.index import content_version
 from ray_caption.sources.downloads import OptedOutError
 from ray_caption.sources.folders import Skipped
 from ray_caption.sources.reading import Content, read_items
 from ray_caption.storage.documents import fingerprint
-from ray_caption.storage.tables import ErrorKind
+from ray_caption.storage.tables import CHECKSUM, ErrorKind
 from ray_caption.storage.threads import map_ahead
 
 _SHARD_PHOTOS, _SHARD_BYTES = 10_000, 512 * 2**20

@@ -15,18 +15,15 @@ from ray_caption.images.decoding_process import DecodingCrashedError, DecodingPr
 from ray_caption.images.formats import DecodeOptions, ImageFormat
 from ray_caption.sources.containers.index import content_version
 from ray_caption.sources.downloads import HostError, PrivateAddressError
-from ray_caption.sources.listing import STAMP
 from ray_caption.sources.reading import PLANNED, as_items, read_items
 from ray_caption.sources.uris import MEMBER_SCHEMES
 from ray_caption.storage.filesystem import FileTooLargeError, NoCredentialsError
-from ray_caption.storage.tables import ErrorKind
+from ray_caption.storage.tables import CHECKSUM, STAMP, ErrorKind
 
 Images = NDArray[np.uint8] | list[bytes]
 """A batch of decoded images: pixels of the shape (images, size, size, 3), or JPEGs."""
 READ_SECONDS, DECODE_SECONDS = "_read_seconds", "_decode_seconds"
 """Columns of a block: its wait for storage and its time in the decoder, per image."""
-CHECKSUM = "_checksum"
-"""A column of a block: the checksum of each local photo that was decoded."""
 
 
 def load_blocks(

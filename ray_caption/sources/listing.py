@@ -23,15 +23,13 @@ from ray_caption.sources.uris import MEMBER_SCHEMES, file_uri, is_member, is_url
 from ray_caption.sources.versions import KnownVersions
 from ray_caption.storage import files, local
 from ray_caption.storage.filesystem import FileInfo
-from ray_caption.storage.tables import conform
+from ray_caption.storage.tables import STAMP, conform
 
 Indexer = Callable[[Sequence[FileInfo]], Iterable[Index]]
 _Found = tuple[str, int | None, str | None, int | None]
 """An entry's `uri`, size, version and stamp."""
 
 _BATCH_ROWS = 16_384
-STAMP = "_stamp"
-"""The column with each local file's `FileInfo.stamp`."""
 
 
 @dataclass

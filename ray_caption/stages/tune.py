@@ -26,6 +26,7 @@ from ray_caption.tuning.search_folder import (
     keep_model,
     kept_defaults,
     open_search,
+    topics_to_pin,
     write_job_file,
 )
 from ray_caption.tuning.space import read_space
@@ -82,7 +83,7 @@ def tune(
         if name not in ("name", "workers", "overwrite") and f"{section}.{name}" not in space
     }
     # The topics are pinned, as another command may make a newer set while the search runs.
-    pinned = {"train.topic_set": job.train.topic_set or folder.require_latest("topics", job.train.start_from)}
+    pinned = {"train.topic_set": topics_to_pin(folder, job)}
     subset = {"train.max_images": job.tune.max_images} if job.tune.max_images else {}
     asked = Trials(folder, job.tune, shared | pinned | subset, os.getcwd())
     kept = kept_defaults(asked, space)

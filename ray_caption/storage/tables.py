@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import BinaryIO, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from ray_caption.errors import DamagedFileError
 from ray_caption.storage import files
@@ -23,7 +25,11 @@ _PART_NAME = re.compile(r"part-\d{6}-\d{8}T\d{6}Z-\d{6}\.parquet")
 _SEAL = re.compile(rb"bytes=(\d{12}) crc32=([0-9a-f]{8})")
 _BLANK_SEAL = b"bytes=000000000000 crc32=00000000"
 _MAX_SEALED_BYTES = 32 * 2**20
+_SELDOM_REPEATED = ("uri", "caption", "source_version")
 _Read = TypeVar("_Read")
+
+STAMP, CHECKSUM = "_stamp", "_checksum"
+"""Columns that travel with a row, and go into its note: a local photo's `FileInfo.stamp` and checksum."""
 
 
 class ErrorKind(StrEnum):
@@ -99,9 +105,11 @@ def parquet_bytes(schema: pa.Schema, pieces: Iterable[pa.Table], rows_per_group:
     sink = pa.BufferOutputStream()
     # Dictionaries and statistics only slow down a column of large, distinct values.
     small = [field.name for field in schema if field.type != pa.binary()]
+    repeated = [name for name in small if name not in _SELDOM_REPEATED]
+    repeated += [f"{field.name}.list.element" for field in schema if field.type == _WORDS]
     schema = schema.with_metadata({_VERSION_KEY: str(_FORMAT_VERSION)})
     with pq.ParquetWriter(
-        sink, schema, compression="zstd", use_dictionary=small, write_statistics=small, write_page_checksum=True
+        sink, schema, compression="zstd", use_dictionary=repeated, write_statistics=small, write_page_checksum=True
     ) as writer:
         for piece in pieces:
             writer.write_table(piece, rows_per_group)
@@ -190,6 +198,11 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     present = set(table.column_names)
     columns = [table[f.name].cast(f.type) if f.name in present else pa.nulls(len(table), f.type) for f in schema]
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def rows_where(table: pa.Table, wanted: NDArray[np.bool_]) -> pa.Table:
+    """Like `filter`, which copies every column even when it keeps all rows."""
+    return table if wanted.all() else table.filter(wanted)
 
 
 def list_column(values: pa.Array, length: int) -> pa.Array:

@@ -31,6 +31,8 @@ class NameSpeller:
 def find_names(captions: Sequence[str]) -> list[str]:
     """The words and phrases that the captions nearly always spell with capitals, such as "Red Bull" but not "red"."""
     candidates = _whole_names(list(filter(_has_inner_capital, captions)))
+    if not candidates:
+        return []
     first_words = {phrase.partition(" ")[0] for phrase in candidates}
     captions = [text for text in captions if not first_words.isdisjoint(map(str.lower, _WORD.findall(text)))]
     spellings: dict[str, Counter[str]] = defaultdict(Counter)

@@ -8,8 +8,10 @@ import yaml
 from ray_caption.artifacts.model_folder import ModelDescription, bundled_models, load_model
 from ray_caption.artifacts.search import Search, Space, Trial
 from ray_caption.artifacts.training_run import MODEL_FOLDER, RUN_FILE, SEARCH_FILE
+from ray_caption.artifacts.workdir import WorkDir
 from ray_caption.config.job_file import load_job
 from ray_caption.config.parsing import differences
+from ray_caption.config.settings import Job
 from ray_caption.errors import InputError
 from ray_caption.progress import log
 from ray_caption.storage import files
@@ -18,6 +20,7 @@ from ray_caption.training.finishing.calibration import RunOnWorker
 from ray_caption.training.finishing.finish import finish_model
 from ray_caption.training.loop.phases import phases_of
 from ray_caption.training.runs.resume import HOW_TO_RESTART, MAY_CHANGE_FREELY
+from ray_caption.training.runs.task_builder import default_topics
 from ray_caption.tuning.space import grid_points
 from ray_caption.tuning.trial import Trials
 
@@ -47,6 +50,17 @@ def check_trials(trials: Trials, space: Space) -> TrainingTask:
             "The grids have %d points, and only the first %d get a trial.", len(grid_points(space)), settings.trials
         )
     return task
+
+
+def topics_to_pin(folder: WorkDir, job: Job) -> str:
+    """Those that `train` would take. A search that began on the latest ones stays with them."""
+    if job.train.topic_set:
+        return job.train.topic_set
+    latest = folder.require_latest("topics", job.train.start_from)
+    stored = None if job.tune.overwrite else Search.find(files.join(folder.run_folder(job.tune.name), SEARCH_FILE))
+    if not job.train.start_from or (stored and stored.trials and stored.fixed.get("train.topic_set") == latest):
+        return latest
+    return default_topics(folder, job.train)
 
 
 def kept_defaults(trials: Trials, space: Space) -> dict[str, Any]:

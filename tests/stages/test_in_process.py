@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pyarrow as pa
 import pytest
+import torch
 
 import ray_caption
 from ray_caption.batch.devices import ActorNeeds, network_needs
@@ -17,8 +18,9 @@ from ray_caption.distributed import in_process
 from ray_caption.distributed.cluster.sizing import Node
 from ray_caption.distributed.executors import RayExecutor
 from ray_caption.images.loading import DECODE_SECONDS, READ_SECONDS
+from tests.support import local
 from tests.support.local import rows_by_name
-from tests.support.scenes import write_photos
+from tests.support.scenes import write_dataset, write_photos
 
 OURS, PHOTOS = network_needs(["resnet50"]), 160
 
@@ -146,3 +148,14 @@ def test_a_killed_decoder_costs_no_row(job, monkeypatch):
 
     before_each_block(monkeypatch, kill)
     assert job(decode_seconds=59.5).succeeded == PHOTOS and killed
+
+
+def test_topics_starts_no_ray_of_its_own(machine, tiny_backbone, tmp_path, caplog):
+    machine(torch.get_num_threads() + 1)
+    ray_caption.prepare(write_dataset(tmp_path / "data", 48, 12), tmp_path / "work")
+    local.extract(tmp_path / "work", backbone=tiny_backbone)
+    threads = torch.get_num_threads()
+    with caplog.at_level("INFO", "ray_caption"):
+        made = ray_caption.topics(tmp_path / "work")
+    assert "7 topic words on CPU, without Ray" in caplog.text
+    assert made.scores["val"]["recall"] > 0.9 and torch.get_num_threads() == threads

@@ -23,10 +23,10 @@ from ray_caption.cli.results import show_estimate
 from ray_caption.config.parsing import parse
 from ray_caption.config.settings import CaptionSettings
 from ray_caption.sources.finding import find_sources
-from ray_caption.sources.listing import STAMP, Listing
+from ray_caption.sources.listing import Listing
 from ray_caption.stages.estimate import run_estimate
 from ray_caption.storage import files, s3
-from ray_caption.storage.tables import CAPTIONS, PartTable, conform
+from ray_caption.storage.tables import CAPTIONS, STAMP, PartTable, conform
 from tests.support import local
 from tests.support.chat_server import chat_server
 from tests.support.scenes import encode

@@ -9,7 +9,11 @@ import pytest
 import ray_caption
 from ray_caption.artifacts import model_folder
 from ray_caption.artifacts.model_folder import load_model
+from ray_caption.artifacts.search import Search, Trial
+from ray_caption.artifacts.workdir import WorkDir
+from ray_caption.config.job_file import load_job
 from ray_caption.distributed.executors import RayExecutor
+from ray_caption.tuning.search_folder import topics_to_pin
 from tests.support import local
 from tests.support.scenes import write_dataset, write_photos
 from tests.support.tiny import SIZES
@@ -71,6 +75,18 @@ def test_the_starts_topics_stay_unless_others_are_asked_for(start, teach):
 
     assert topic_words() == load_model(start).description.topic_words
     assert "boat" in topic_words(name="plain", replay=0)
+
+
+def test_a_search_takes_the_same_topics_unless_it_began_on_others(start, teach, work):
+    trained = load_model(teach(epochs=1, after_topics=True).model).description.training["topic_set"]
+    folder = WorkDir(str(work))
+    latest, job = folder.latest("topics"), load_job(None, {"train.start_from": start})
+    assert topics_to_pin(folder, job) == trained != latest
+
+    begun = Search(data="", fixed={"train.topic_set": latest}, space={}, trials=[Trial(number=1, values={})])
+    begun.save(str(work / "runs/tune/search.json"))
+    assert topics_to_pin(folder, job) == latest
+    assert topics_to_pin(folder, load_job(None, {"train.start_from": start, "tune.overwrite": True})) == trained
 
 
 def test_another_language_is_learned_for_all_photos(teach, tmp_path):

@@ -49,6 +49,13 @@ def make_task(
     return replace(task, folder=run_folder, run=task.run.model_copy(update={"chosen": chosen})), examples
 
 
+def default_topics(folder: WorkDir, settings: TrainSettings) -> str:
+    """The id of the topic set that a new run would train on."""
+    examples, latest = _latest_examples(folder, settings)
+    start = load_start(settings)
+    return _topics_that_keep(start, folder, settings, examples, latest) if start else latest
+
+
 def _latest_examples(folder: WorkDir, settings: TrainSettings) -> tuple[Examples, str]:
     """The examples, and the id of their topic set."""
     topics_id = settings.topic_set or folder.require_latest("topics", settings.start_from)
