@@ -64,7 +64,7 @@ def ray_recipe(folder: str, batch_size: int, is_timed: bool = True) -> float:
 
 
 def daft_recipe(folder: str, batch_size: int, is_timed: bool = True) -> float:
-    """Daft's own engine reads, decodes and resizes. A process for each core runs the model."""
+    """Daft's own engine reads, decodes and resizes. It runs a copy of the model for each core."""
     os.environ["DO_NOT_TRACK"] = "1"  # Daft reports each import to its makers.
     import daft
 

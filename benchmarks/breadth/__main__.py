@@ -14,10 +14,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.breadth import annotations, models, photos, planning, tables
+from benchmarks.breadth import annotations, learning, models, photos, planning, tables
 from benchmarks.breadth.contest import Case, Usage
 
-CASES = {case.name: case for family in (tables, planning, annotations, photos, models) for case in family.CASES}
+_FAMILIES = (tables, planning, annotations, photos, models, learning)
+CASES = {case.name: case for family in _FAMILIES for case in family.CASES}
 _HEADINGS = ("Feature", "Size", "Peer", "Our seconds", "Ours / peer", "The same in CPU time", "Our peak, MB")
 
 

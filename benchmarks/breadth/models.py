@@ -91,6 +91,40 @@ def _one_photo(folder: Path, photos: int) -> Iterator[Contest]:
 
 
 @contextmanager
+def _batch(folder: Path, photos: int) -> Iterator[Contest]:
+    """`BatchCaptioner` runs the same code."""
+    os.environ["BENCHMARK_MODEL"] = STARTER
+    from torch.utils.data import DataLoader
+
+    from benchmarks.captioners import CORES, EagerCaptioner, Photos
+
+    paths, captioner, eager = write_photos(folder, photos), ray_caption.Captioner(), EagerCaptioner(CORES)
+
+    def plain_loop() -> list[str]:
+        batches = DataLoader(Photos(str(folder / "photos")), _PEERS_BATCH)
+        return [caption for pixels in batches for caption in eager({"image": pixels.numpy()})["caption"]]
+
+    def check() -> None:
+        assert len(plain_loop()) == len(captioner.caption(paths)) == photos
+
+    check()  # Both are now warm.
+    yield Contest(_timed(lambda: captioner.caption(paths)), {"A DataLoader loop": _timed(plain_loop)}, check)
+
+
+@contextmanager
+def _explain(folder: Path, photos: int) -> Iterator[Contest]:
+    """No tool makes such a page. The baseline only writes the same captions."""
+    write_photos(folder, photos)
+    own = ours(folder, "explain", "photos", "-o", "page.html", clears=["page.html"])
+    own()  # It may compile.
+
+    def check() -> None:
+        assert f"{photos - 1:06d}.jpg" in (folder / "page.html").read_text()
+
+    yield Contest(own, {"`caption`": ours(folder, "caption", "photos", "-o", "out", clears=["out"])}, check)
+
+
+@contextmanager
 def _extract(folder: Path, photos: int) -> Iterator[Contest]:
     """Both give float32 features of the same weights. The peer stores nothing."""
     rows = "".join(f"{path},a photo\n" for path in write_photos(folder, photos))
@@ -123,6 +157,8 @@ def _duplicates(folder: Path, photos: int) -> Iterator[Contest]:
 CASES = [
     Case("caption", "`caption`, with the starter", (20, 1000), "photos", _caption),
     Case("one-photo", "One photo through a warm `Captioner`", (64,), "photos", _one_photo),
+    Case("batch", "A list through a warm `Captioner`", (4, 64), "photos", _batch),
+    Case("explain", "`explain`", (3, 100), "photos", _explain),
     Case("extract", "`extract`", (20, 400), "photos", _extract),
     Case("duplicates", "`duplicates`", (20, 1500), "photos", _duplicates),
 ]

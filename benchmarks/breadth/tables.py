@@ -1,4 +1,4 @@
-"""Joins, table exports, `status` and the gallery, against DuckDB and Polars."""
+"""Joins, table exports, `status`, the gallery and `review`, against DuckDB and Polars."""
 
 import functools
 from collections.abc import Iterator
@@ -111,6 +111,19 @@ def _gallery(folder: Path, rows: int) -> Iterator[Contest]:
     yield Contest(ours(folder, "export", "out", "-o", "ours.html", clears=_OURS), peers, check)
 
 
+@contextmanager
+def _review(folder: Path, rows: int) -> Iterator[Contest]:
+    """Up to the moment at which its page can be served. The baseline puts the same rows in a sample's order."""
+    write_output(folder, np.arange(rows), paths)
+    query = f"CREATE TABLE sample AS SELECT uri, source_version, caption, confidence FROM '{PARTS}' ORDER BY md5(uri)"
+
+    def check() -> None:
+        with ray_caption.review(folder / "out", serve=False) as review:
+            assert review.report()["overall"]["captions"] == rows
+
+    yield Contest(ours(folder, "review", "out", "--report"), {"DuckDB": duckdb(folder, query)}, check)
+
+
 CASES = [
     Case("join", "`export --join`", (10_000, 1_500_000), "rows", functools.partial(_join, keywords=False)),
     Case(
@@ -126,4 +139,5 @@ CASES = [
     ),
     Case("status", "`status`", (1000, 1_000_000), "rows", _status),
     Case("gallery", "The gallery", (1000, 300_000), "rows", _gallery),
+    Case("review", "Opening a `review`", (1000, 1_000_000), "rows", _review),
 ]

@@ -31,7 +31,7 @@ from ray_caption.models.namer import NO_NAME, Namer, Naming
 from ray_caption.models.topic_extractor import best_topics
 from ray_caption.progress import log
 from ray_caption.storage.tables import ErrorKind, list_column
-from ray_caption.text.vocabulary import SPECIAL_TOKENS, UNKNOWN
+from ray_caption.text.vocabulary import PAD, SPECIAL_TOKENS, UNKNOWN
 
 if TYPE_CHECKING:
     from ray_caption.datasets.topic_files import GivenTopics
@@ -238,21 +238,24 @@ class CaptionPredictor(_TorchPredictor):
         }
 
     @torch.inference_mode()
-    def trace(self, pixels: NDArray[np.uint8], uri: str) -> Trace:
-        """Of one image. In an ensemble, the weights are the first model's."""
-        results, model = self._results(_Inputs(self.encode(pixels), self._given_topics([uri])), pixels), self._models[0]
-        decoded, (name,) = results.decoded, results.decoded.names()
-        best = decoded.found.tokens[:, 0]
-        weights = replay(model.decoder, decoded.encoded[0], best)
-        keywords = {column: values[0].as_py() for column, values in self._keywords(results.naming).items()}
-        return Trace(
-            caption=model.texts(decoded, self._decoding)[0][0],
-            words=_word_by_word(model, best[0].tolist(), name),
-            topics=self._topics(decoded, results.topic_words[:1])[0],
-            weights={kind: values[0].numpy() for kind, values in weights.items()},
-            confidence=None if results.confidence is None else float(results.confidence),
-            keywords=dict(zip(keywords.get("keywords", []), keywords.get("keyword_scores", []), strict=True)),
-        )
+    def traces(self, pixels: NDArray[np.uint8], uris: Sequence[str]) -> list[Trace]:
+        """One for each image. In an ensemble, the weights are the first model's."""
+        results, model = self._results(_Inputs(self.encode(pixels), self._given_topics(uris)), pixels), self._models[0]
+        decoded, best = results.decoded, results.decoded.found.tokens[:, 0]
+        weights, steps = replay(model.decoder, decoded.encoded[0], best), (best != PAD).sum(dim=1).tolist()
+        texts, topics = model.texts(decoded, self._decoding), self._topics(decoded, results.topic_words[:1])
+        keywords = [column.to_pylist() for column in self._keywords(results.naming).values()]
+        return [
+            Trace(
+                caption=texts[image][0],
+                words=_word_by_word(model, best[image].tolist(), name),
+                topics=topics[image],
+                weights={kind: values[image, : steps[image]].numpy() for kind, values in weights.items()},
+                confidence=None if results.confidence is None else float(results.confidence[image]),
+                keywords=dict(zip(*(column[image] for column in keywords), strict=True)),
+            )
+            for image, name in enumerate(decoded.names())
+        ]
 
     def _topics(self, decoded: Decoded, topic_words: list[Tensor]) -> list[list[str]]:
         """What the decoders were told of each image. A name comes first."""

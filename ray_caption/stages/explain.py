@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from ray_caption.captioners.loaded_model import LoadedModel
 from ray_caption.captioners.predictors import CaptionPredictor
 from ray_caption.captioners.prompted import is_prompted
@@ -75,16 +77,19 @@ def explain(
     if model and is_prompted(os.fspath(model)):
         raise InputError(f"explain shows the attention of a model that `train` made, and {model} is not one.")
     loaded = LoadedModel(model, topics, **decoding)
-    predictor = cast(CaptionPredictor, loaded.predictor)
-    photos = []
+    readable = {}
     for uri in uris[:_MAX_PHOTOS]:
         pixels, errors = load_pixels([uri], loaded.spec.inputs)
         for error in errors:
             log.warning("left out %s", error)
         if not errors:
-            picture = thumbnail(read_image(uri), _PHOTO_PIXELS)
-            photos.append(Explained(image_name(uri), picture, predictor.trace(pixels, uri)))
-    if not photos:
+            readable[uri] = pixels[0]
+    if not readable:
         raise InputError("None of the images could be read.")
+    traces = cast(CaptionPredictor, loaded.predictor).traces(np.stack(list(readable.values())), list(readable))
+    photos = [
+        Explained(image_name(uri), thumbnail(read_image(uri), _PHOTO_PIXELS), trace)
+        for uri, trace in zip(readable, traces, strict=True)
+    ]
     files.write_bytes(page, explanation_page(loaded.names[0], photos))
     return len(photos)

@@ -8,7 +8,6 @@ import urllib.request
 from datetime import UTC, datetime
 from pathlib import Path
 
-import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -16,6 +15,7 @@ import ray_caption
 from ray_caption import RayCaptionError
 from ray_caption.artifacts.batch_run import last_run
 from ray_caption.cli.commands import app
+from ray_caption.distributed.data.task_items import unpack
 from ray_caption.storage import lock
 from tests.support.running import wait_for
 from tests.support.scenes import write_dataset, write_photos
@@ -102,7 +102,9 @@ def test_on_ray_signed_urls_give_json_and_metrics_and_reach_no_file(ray_cluster,
     out, leaks = tmp_path / "mon été", []
 
     def look_for_leaks(request):
-        leaks.extend(path for path in out.glob("_ray/*.parquet") if "secret" in pd.read_parquet(path).to_json())
+        leaks.extend(
+            path for path in out.glob("_ray/items-*") if "secret" in str(unpack(path.read_bytes()).to_pylist())
+        )
         return None if "secret" in request.path else (403, {}, b"")
 
     with web_server() as server:

@@ -9,6 +9,8 @@ import ray_caption
 from ray_caption import InputError
 from ray_caption.artifacts.caption_output import caption_table_with
 from ray_caption.artifacts.recipe import Recipe
+from ray_caption.captioners.loaded_model import LoadedModel
+from ray_caption.images.loading import load_pixels
 from ray_caption.pages.gallery import write_gallery
 from ray_caption.storage.tables import conform
 from tests.support.scenes import scene_bytes, write_photos
@@ -78,6 +80,19 @@ def test_explain_shows_semantic_attentions_attributes(visit, photos, tiny_backbo
     page.locator("label").nth(1).click()
     titles = page.locator(".word:visible h3").all_inner_texts()
     assert titles == ["Photo", "Attributes, at the input", "Attributes, at the output"]
+
+
+def test_a_photo_is_explained_alike_alone_and_among_others(trained_model, tmp_path):
+    uris, loaded = list(write_photos(tmp_path / "photos", range(12))), LoadedModel(trained_model, precision="float32")
+    pixels, _ = load_pixels(uris, loaded.spec.inputs)
+    together = loaded.predictor.traces(pixels, uris)
+    assert len({trace.caption for trace in together}) > 1
+    for place, trace in enumerate(together):
+        (alone,) = loaded.predictor.traces(pixels[place : place + 1], [uris[place]])
+        assert (trace.caption, trace.words, trace.topics) == (alone.caption, alone.words, alone.topics)
+        assert trace.confidence == pytest.approx(alone.confidence, abs=1e-3)
+        for kind, weights in alone.weights.items():
+            assert trace.weights[kind] == pytest.approx(weights, abs=1e-3)
 
 
 def test_explain_overwrites_no_photo(photos, tiny_model):

@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from ray_caption.sources.urls import SIGNED_URL
 from ray_caption.storage import files
-from ray_caption.storage.tables import read_parquet, write_parquet
 from ray_caption.storage.threads import map_ahead
 
 Ticket = dict[str, str | bytes]
@@ -23,8 +22,8 @@ def tickets_for(tasks: Iterable[pa.Table], folder: str | None) -> Iterator[list[
         number, items = numbered
         if scratch is None or items[SIGNED_URL].null_count < len(items):
             return {"path": "", "packed": pack(items)}
-        path = files.join(scratch, f"items-{number:06d}.parquet")
-        write_parquet(path, items)
+        path = files.join(scratch, f"items-{number:06d}.arrow")
+        files.write_bytes(path, pack(items))
         return {"path": path, "packed": b""}
 
     if scratch:
@@ -38,7 +37,7 @@ def tickets_for(tasks: Iterable[pa.Table], folder: str | None) -> Iterator[list[
 
 
 def redeem(tickets: pa.Table) -> Iterator[pa.Table]:
-    return (read_parquet(each["path"]) if each["path"] else unpack(each["packed"]) for each in tickets.to_pylist())
+    return (unpack(each["packed"] or files.read_bytes(each["path"])) for each in tickets.to_pylist())
 
 
 def pack(table: pa.Table) -> bytes:
