@@ -51,7 +51,7 @@ def draw(rows: list[Row]) -> Figure:
     counts.legend(loc="lower right")
     scores.set(xlim=(0, None), ylabel="CIDEr on COCO, against the starter")
     for axes in (counts, scores):
-        axes.set_xlabel("Core-hours for a million photos, with only AVX2")
+        axes.set_xlabel("Core-hours for a million photos")
         axes.grid(alpha=0.3)
     return figure
 

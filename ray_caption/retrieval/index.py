@@ -5,6 +5,7 @@ It lies in this machine's cache. So a search writes nothing to the output, and w
 
 import fcntl
 import functools
+import resource
 import shutil
 import sqlite3
 import sys
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 _LAYOUT = 2
 """Raise it when the index's files change, and every index is built anew."""
 _MOST_SCANNED = 50_000
+_OTHER_OPEN_FILES = 1024
 _KEPT_SECONDS = 30 * 24 * 3600
 _DATABASE = "texts.sqlite"
 
@@ -99,6 +101,7 @@ class Index:
         self.rows = sum(part.rows for part in parts)
         parts = [part for part in parts if part.vectors]
         self._first_ids = np.array([part.number << ROW_BITS for part in parts], np.int64)
+        _allow_open_files(len(parts))
         with _reading():
             self.vectors = Vectors([PartVectors.load(cache, part.name) for part in parts]) if parts else None
         # The quantiser is fitted again when the output has doubled, or was overwritten.
@@ -167,6 +170,16 @@ class Index:
             with suppress(OSError):
                 if lock.stat().st_mtime < time.time() - _KEPT_SECONDS:
                     shutil.rmtree(lock.parent)
+
+
+def _allow_open_files(parts: int) -> None:
+    """Each part's map holds a file open, and the usual limit of 1,024 would stop at ten million rows."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * parts + _OTHER_OPEN_FILES  # The index before this one is still open.
+    if allowed != resource.RLIM_INFINITY and allowed < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if most == resource.RLIM_INFINITY else min(wanted, most), most)
+        )
 
 
 _load = functools.lru_cache(maxsize=1)(Index)

@@ -1,12 +1,14 @@
 """`search`, with a tiny SigLIP whose weights are random, and then with the real one."""
 
 import json
+import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pyarrow as pa
 import pytest
 import torch
@@ -213,6 +215,21 @@ def test_a_large_outputs_shortlist_has_the_best_rows(out, monkeypatch, cache):
         best = np.argsort(-queries @ vectors[: 3000 * (number + 1)].T)[:, :10]
         assert sum(len(own & set(exact)) for own, exact in zip(found, best, strict=True)) >= 190
     assert len(list(cache.rglob("*.codebook.npy"))) == 1
+
+
+def test_an_output_may_have_more_parts_than_the_process_may_open_files(out):
+    table, _ = open_output(out)
+    (rows,) = table.read()
+    row = rows.filter(rows["error"].is_null())[:1]
+    for number in range(1, 61):
+        part = row.set_column(0, "uri", pa.array([f"/{number}.jpg"]))
+        table.write_part(table.part_path(rows["run_id"][0].as_py(), number), part)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 30, limits[1]))
+    try:
+        assert len(search(out, "x", top=100)) == 12 + 60
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @pytest.mark.parametrize("pattern", ["*.sqlite", "*.steps.npy"])
