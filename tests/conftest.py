@@ -59,7 +59,8 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def quiet_log():
-    """The command line turns the log up, and would leave it so for the next test."""
+    """The command line and Ray's logging settings turn the log up, and would leave it so for the next test."""
+    logging.getLogger().setLevel(logging.WARNING)
     logging.getLogger("ray_caption").setLevel(logging.NOTSET)
 
 

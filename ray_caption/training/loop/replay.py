@@ -24,6 +24,7 @@ from ray_caption.training.loop.objectives import draw_captions
 _IMAGES_A_STEP, _TEMPERATURE = 32, 0.6
 _SECOND_CENTRE, _NOISE = 0.5, 0.7
 """How far a made-up image lies from its centre, whose length is 1. Real images lie about as far."""
+_SHARE_FOR_FULL_WEIGHT = 0.5
 _SURVEYED_IMAGES, _BATCH, _COMPARED_BATCHES = 2000, 50, 10
 
 
@@ -34,7 +35,6 @@ class Replay:
         assert start.confidence
         self.start = CaptioningModel.from_stored(start).to(device).requires_grad_(False)
         self.confidence = Confidence.from_bytes(start.confidence).to(device)
-        self._weight = task.run.train.replay
         # Where the new images lie, their captions hold. Replay there would teach the opposite.
         is_covered = torch.zeros(len(self.confidence.centroids), dtype=torch.bool, device=device)
         windows = ordered_windows(task.training[:_SURVEYED_IMAGES], _BATCH)
@@ -42,6 +42,9 @@ class Replay:
             cosines, nearest = self.confidence.nearest_cluster(self._some_grids)
             is_covered[nearest[cosines >= self.confidence.familiar[1]]] = True
         self.centroids = self.confidence.centroids[~is_covered]
+        # With the whole weight on a few last centres, their made-up images would overrule the real ones beside them.
+        share_left = len(self.centroids) / len(is_covered)
+        self._weight = task.run.train.replay * min(1, share_left / _SHARE_FOR_FULL_WEIGHT) ** 2
 
     @classmethod
     def of(cls, task: TrainingTask, device: torch.device) -> "Replay | None":
