@@ -128,7 +128,8 @@ def test_a_transformers_int8_layers_compute_the_same_as_convolutions(tmp_path):
     quantised = quantise(Backbone(source), calibration, SAFE_WEIGHT)
     expected = quantised(images).grids()
     linear_layers_as_convolutions(quantised)
-    assert not any(isinstance(layer, torch.nn.Linear) for layer in quantised.modules())
+    still_linear = {name for name, layer in quantised.named_modules() if isinstance(layer, torch.nn.Linear)}
+    assert still_linear.isdisjoint(safetensors.torch.load(calibration))
     torch.testing.assert_close(quantised(images).grids(), expected, atol=0.02, rtol=0)
     compiled = compile_backbone(source, "int8", 1, calibration)(images.numpy()).grids()
     assert torch.cosine_similarity(compiled.float().flatten(1), expected.flatten(1)).min() > 0.999

@@ -1,11 +1,7 @@
-"""Running a backbone's convolutions and linear layers in 8 bits.
-
-A few channels of a layer's input are far larger than the rest, so one scale a tensor would blur the others. Each
-channel gets its own scale, the square root of its peak, and the weights take it back. The shift that rounding the
-weights leaves in each output is then cancelled in the bias.
-"""
+"""Running a backbone's convolutions and linear layers in 8 bits."""
 
 import copy
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,15 +11,20 @@ from torch import Tensor, fx, nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrize
 
+from ray_caption.captioners.encoding.int8_scales import InputScale, convolution_scale, linear_scale
+
 FULL_WEIGHT, SAFE_WEIGHT = 127, 95
 """Without VNNI, x86 adds pairs of products in 16 bits. At 95 they seldom overflow, which costs less than 7 bits do."""
 _MIN_CHANNELS = 16  # A layer on the pixels gains little, and loses much.
+_FLOAT_LINEAR_LAYERS = re.compile(r"network\.(blocks\.0\.(?!attn\.qkv)|attn_pool\.(?!kv))")
+"""A transformer magnifies its first block's errors. The pooling's layers see one token, so they cost little."""
 
 
 def _layers(network: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, layer in network.named_modules():
-        is_dense = type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1)
-        if is_dense and layer.weight.shape[1] >= _MIN_CHANNELS:
+        is_linear = type(layer) is nn.Linear and not _FLOAT_LINEAR_LAYERS.match(name)
+        is_convolution = type(layer) is nn.Conv2d and layer.groups == 1
+        if (is_linear or is_convolution) and layer.weight.shape[1] >= _MIN_CHANNELS:
             yield name, layer
 
 
@@ -55,7 +56,8 @@ def calibrate(backbone: nn.Module, pixels: Tensor) -> bytes:
 @torch.no_grad()
 def quantise(backbone: nn.Module, calibration: bytes, largest_weight: int) -> nn.Module:
     """A copy that rounds as int8 does. OpenVINO turns the marked layers into integer ones."""
-    ranges = safetensors.torch.load(calibration)
+    stored = safetensors.torch.load(calibration)
+    ranges = {name: stored[name] for name, _ in _layers(backbone) if name in stored}
     # Rounding replaces a layer's weights and never writes to them, so the copy can share them.
     shared = {id(weight): weight for weight in backbone.parameters()}
     traced = fx.symbolic_trace(copy.deepcopy(backbone, shared))
@@ -64,23 +66,20 @@ def quantise(backbone: nn.Module, calibration: bytes, largest_weight: int) -> nn
         readers = [user for user in node.users if user.op == "call_module" and user.target in ranges]
         if not readers:
             continue
-        low, mean, high = ranges[readers[0].target]
-        least, most = (-128, 127) if low.min() < 0 else (0, 255)
-        peak = torch.maximum(high, -low)
-        peak = peak.clamp_min(peak.max() * 1e-3 + 1e-12)
-        step = (peak * peak.max()).sqrt() / most
-        factors = _along_channels(step, traced.get_submodule(readers[0].target))
+        layers = [traced.get_submodule(reader.target) for reader in readers]
+        scale = _input_scale(ranges[readers[0].target], layers, largest_weight)
+        step, shift = (_along_channels(values, layers[0]) for values in (scale.step, scale.shift))
         others = [user for user in node.users if user not in readers]
         with graph.inserting_before(node.next):
-            scaled = _times(traced, node, 1 / factors)
-            rounded = graph.call_function(torch.fake_quantize_per_tensor_affine, (scaled, 1.0, 0, least, most))
+            scaled = _affine(traced, node, 1 / step, -shift / step)
+            rounded = graph.call_function(torch.fake_quantize_per_tensor_affine, (scaled, 1.0, 0, *scale.codes))
             # A shortcut reads the rounded values too, so that no float copy has to be written.
-            restored = _times(traced, rounded, factors)
+            restored = _affine(traced, rounded, step, shift)
         for user in others:
             user.replace_input_with(node, restored)
-        for reader in readers:
+        for reader, layer in zip(readers, layers, strict=True):
             reader.replace_input_with(node, rounded)
-            _round_weights(traced.get_submodule(reader.target), step, mean / step, largest_weight)
+            _round_weights(layer, scale, largest_weight)
     graph.eliminate_dead_code()
     traced.recompile()
     return traced.eval()
@@ -111,19 +110,33 @@ class _PointwiseConvolution(nn.Module):
         return maps.permute(0, 2, 3, 1).reshape(*tokens.shape[:-1], -1)
 
 
-def _times(traced: fx.GraphModule, node: fx.Node, factors: Tensor) -> fx.Node:
-    name = f"factors_of_{node.name}"
-    traced.register_buffer(name, factors)
-    return traced.graph.call_function(torch.mul, (node, traced.graph.get_attr(name)))
+def _input_scale(ranges: Tensor, readers: list[Any], largest_weight: int) -> InputScale:
+    if isinstance(readers[0], nn.Conv2d):
+        return convolution_scale(ranges)
+    return linear_scale(ranges, [layer.weight for layer in readers], largest_weight)
 
 
-def _round_weights(layer: nn.Module, input_step: Tensor, mean_input: Tensor, largest: int) -> None:
+def _affine(traced: fx.GraphModule, node: fx.Node, factors: Tensor, offsets: Tensor) -> fx.Node:
+    def constant(name: str, values: Tensor) -> fx.Node:
+        traced.register_buffer(f"{name}_of_{node.name}", values)
+        return traced.graph.get_attr(f"{name}_of_{node.name}")
+
+    product = traced.graph.call_function(torch.mul, (node, constant("factors", factors)))
+    return traced.graph.call_function(torch.add, (product, constant("offsets", offsets))) if offsets.any() else product
+
+
+def _round_weights(layer: nn.Module, scale: InputScale, largest: int) -> None:
     assert isinstance(layer, nn.Conv2d | nn.Linear)
-    weight = (layer.weight * _along_channels(input_step, layer)).contiguous()
+
+    def output(weight: Tensor, inputs: Tensor) -> Tensor:
+        return (weight * _along_channels(inputs, layer)).flatten(1).sum(dim=1)
+
+    weight = (layer.weight * _along_channels(scale.step, layer)).contiguous()
     rounding = _Rounding(weight.abs().flatten(1).amax(dim=1).clamp_min(1e-12) / largest)
-    shift = ((weight - rounding(weight)) * _along_channels(mean_input, layer)).flatten(1).sum(dim=1)
+    # The bias puts back the input's shift, and cancels the mean error of the rounded weights.
+    bias = output(layer.weight, scale.shift) + output(weight - rounding(weight), scale.mean_code)
     layer.weight = nn.Parameter(weight, requires_grad=False)
-    layer.bias = nn.Parameter(shift if layer.bias is None else layer.bias + shift, requires_grad=False)
+    layer.bias = nn.Parameter(bias if layer.bias is None else layer.bias + bias, requires_grad=False)
     parametrize.register_parametrization(layer, "weight", rounding)
 
 

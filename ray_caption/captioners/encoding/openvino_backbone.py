@@ -26,7 +26,7 @@ from ray_caption.storage.documents import fingerprint
 from ray_caption.storage.local_cache import cache_folder, read_cached, write_cached
 
 _PIXELS_AT_ONCE, _MAX_IMAGES_AT_ONCE = 2 * 224 * 224, 32
-_GRAPH_VERSION = 4  # Raise it when `Backbone` or `quantise` computes something else.
+_GRAPH_VERSION = 5  # Raise it when `Backbone` or `quantise` computes something else.
 
 
 def compile_backbone(
