@@ -91,3 +91,23 @@ with ray_scope():
 print(signal.getsignal(signal.SIGTERM) is print)
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "True\n"
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+@pytest.mark.parametrize(("chosen", "spins"), [({}, False), ({"OMP_WAIT_POLICY": "active"}, True)])
+def test_a_workers_idle_threads_sleep_unless_the_user_chose_otherwise(chosen, spins):
+    code = """
+import subprocess, sys, ray
+from ray_caption.distributed.cluster.runtime import connect
+from ray_caption.distributed.cluster.scope import ray_scope
+def openmp_settings():
+    return subprocess.run([sys.executable, "-c", "import torch"], capture_output=True, text=True).stderr
+with ray_scope():
+    connect()
+    print(ray.get(ray.remote(openmp_settings).remote()))
+"""
+    bare = {name: value for name, value in os.environ.items() if not name.startswith(("OMP_", "GOMP_"))}
+    variables = bare | chosen | {"OMP_DISPLAY_ENV": "verbose"}
+    printed = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True).stdout
+    assert (int(re.search(r"GOMP_SPINCOUNT = '(\d+)'", printed)[1]) > 0) == spins

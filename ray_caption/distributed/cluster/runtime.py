@@ -44,8 +44,10 @@ def connect() -> None:
             stack.enter_context(loopback_only())
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-caption-home-"))
             stack.callback(ray.shutdown)
+            # Each private Ray counts every core as its own, so torch's idle threads would spin on another job's cores.
+            idle = {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "passive")}
             with no_cloud_probe(home) as real_home:
-                ray.init("local", include_dashboard=False, runtime_env={"env_vars": real_home}, **options)
+                ray.init("local", include_dashboard=False, runtime_env={"env_vars": real_home | idle}, **options)
         if in_main_thread:
             signal.signal(signal.SIGTERM, exit_on_sigterm)
         if not verbose:
